@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from spacecache.engines.cells import Cells, pixel_cells, point_cells
 from spacecache.engines.indexing import take
+from spacecache.engines.normals import depth_normals
 
 NORM_EPS = 1e-5
 # The (patches, Q) queries and (patches, K) keys of each patch, and each query's place among the former; int64.
@@ -139,6 +141,15 @@ class TorchKernels:
         index = tap_places(size, around.device).index_select(0, octant.clamp(min=0))
         index += parent.clamp(min=0).int()[:, None] * 216
         return block.index_select(0, index.flatten()).view(index.shape)
+
+    def pixel_cells(self, depth: Tensor, rays: Tensor, offset: Tensor, levels: int) -> Cells:
+        return pixel_cells(depth, rays, offset, levels)
+
+    def point_cells(self, points: Tensor, valid: Tensor, levels: int) -> Cells:
+        return point_cells(points, valid, levels)
+
+    def depth_normals(self, pixels: Tensor, depth: Tensor, camera: Tensor, step: int) -> tuple[Tensor]:
+        return depth_normals(pixels, depth, camera, step)
 
 
 def _gather(x: Tensor, index: Tensor) -> Tensor:

@@ -8,10 +8,12 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from spacecache.engines.cells import REACH
 from spacecache.engines.cuda.tiles import MOST_TAPS, TILES
 from spacecache.engines.errors import BackendError
 from spacecache.engines.files import atomic_path
 from spacecache.engines.kernels import NORM_EPS
+from spacecache.engines.normals import FLAT, NOISE, RING
 
 SOURCES = Path(__file__).parent
 HEAD_SIZES = (16, 18, 24, 32)
@@ -21,7 +23,9 @@ NEIGHBOURHOODS = (3, 5)
 KERNELS = {
     **{tile.name: tile.shared_bytes for tile in TILES},
     **{f"attend_{size}": ATTENTION_SHARED_BYTES for size in HEAD_SIZES},
-    **dict.fromkeys(["finish", "pool", "rotate", *(f"neighbours_{size}" for size in NEIGHBOURHOODS)], 0),
+    **{f"neighbours_{size}": 0 for size in NEIGHBOURHOODS},
+    **dict.fromkeys(["finish", "pool", "rotate", "depth_normals"], 0),
+    **dict.fromkeys(["pixel_cells", "point_cells"], 4 * 32),  # a word for each warp
 }
 
 logger = logging.getLogger(__name__)
@@ -29,8 +33,16 @@ logger = logging.getLogger(__name__)
 
 def translation_unit() -> str:
     """Includes the sources and names each kernel to make of their templates."""
-    lines = [f"#define NORM_EPS {NORM_EPS}f", f"#define MOST_TAPS {MOST_TAPS}"]
-    lines += [f'#include "{name}.cu"' for name in ("gemm", "attention", "rowwise")]
+    constants = {
+        "NORM_EPS": NORM_EPS,
+        "MOST_TAPS": MOST_TAPS,
+        "REACH": REACH,
+        "NOISE": NOISE,
+        "RING": RING,
+        "FLAT": FLAT,
+    }
+    lines = [f"constexpr {type(value).__name__} {name} = {value};" for name, value in constants.items()]
+    lines += [f'#include "{name}.cu"' for name in ("gemm", "attention", "rowwise", "cells", "normals")]
     lines += [f"GEMM({t.name}, {t.down}, {t.across}, {t.m}, {t.n}, {t.stages}, {t.shared_bytes})" for t in TILES]
     lines += [f"ATTENTION(attend_{d}, {d}, {ATTENTION_WARPS}, {ATTENTION_SHARED_BYTES})" for d in HEAD_SIZES]
     lines += [f"NEIGHBOURS(neighbours_{size}, {size})" for size in NEIGHBOURHOODS]

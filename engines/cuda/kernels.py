@@ -1,6 +1,6 @@
-"""The network's operations as launches of our fp16 kernels. What a kernel was not compiled for goes to its twin.
+"""A frame's operations as launches of our kernels. What a kernel was not compiled for goes to its twin.
 
-Results are views of rows padded to 16 bytes, which the next kernel reads fastest. Inputs may have any strides.
+Features are fp16, in rows padded to 16 bytes, which the next kernel reads fastest. Inputs may have any strides.
 """
 
 from typing import Any, Protocol
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
+from spacecache.engines.cells import Cells
 from spacecache.engines.cuda.compiler import ATTENTION_WARPS, HEAD_SIZES, NEIGHBOURHOODS
 from spacecache.engines.cuda.driver import Argument
 from spacecache.engines.cuda.tiles import MOST_TAPS, Tile, choose_tile
@@ -33,10 +34,6 @@ class CudaKernels(TorchKernels):
     def __init__(self, gpu: Launcher) -> None:
         self.gpu = gpu
         self._packed = WeakIdKeyDictionary()
-
-    def __deepcopy__(self, memo: dict[int, object]) -> "CudaKernels":
-        """Copies of a network share their kernels, as a device cannot be copied."""
-        return self
 
     def finish(self, x: Tensor, norm: Affine | None, gelu: bool, residual: Tensor | None = None) -> Tensor:
         if x.ndim != 2 or x.dtype != torch.float16:
@@ -125,6 +122,19 @@ class CudaKernels(TorchKernels):
         self._for_each(f"neighbours_{size}", out.numel(), *tables, out, parent.shape[0])
         return out
 
+    def pixel_cells(self, depth: Tensor, rays: Tensor, offset: Tensor, levels: int) -> Cells:
+        return self._cells("pixel_cells", depth.numel(), levels, *map(_floats, (depth, rays, offset)), *depth.shape)
+
+    def point_cells(self, points: Tensor, valid: Tensor, levels: int) -> Cells:
+        return self._cells("point_cells", valid.numel(), levels, _floats(points), _dense(valid))
+
+    def depth_normals(self, pixels: Tensor, depth: Tensor, camera: Tensor, step: int) -> tuple[Tensor]:
+        count = pixels.shape[0]
+        out = depth.new_empty((count, 3), dtype=torch.float32)
+        image = (_floats(depth), *depth.shape, _floats(camera), step)
+        self._for_each("depth_normals", count, _dense(pixels.long()), *image, out, count)
+        return (out,)
+
     def tile_for(self, rows: int, outputs: int, depth: int, normalise: bool) -> Tile:
         return choose_tile(rows, outputs, depth, normalise, self.gpu.processors)
 
@@ -164,6 +174,17 @@ class CudaKernels(TorchKernels):
         if blocks := patches * heads * -(-queries // (16 * ATTENTION_WARPS)):
             self.gpu.launch(f"attend_{size}", blocks, 32 * ATTENTION_WARPS, *arguments, queries, keys, heads)
 
+    def _cells(self, name: str, count: int, levels: int, *source: Argument) -> Cells:
+        """The first launch finds each block's lowest cell. A block of the second reads those with a thread each."""
+        blocks = min(-(-count // (4 * _THREADS)), 4 * self.gpu.processors, _THREADS)
+        lowest, cells, corner = (
+            torch.empty(shape, dtype=torch.int32, device=self.gpu.device) for shape in ((3, blocks), (3, count), (3,))
+        )
+        codes = cells.new_empty(count, dtype=torch.int64)
+        for out in (None, codes):
+            self.gpu.launch(name, blocks, _THREADS, *source, count, 1 << levels - 1, lowest, cells, corner, out)
+        return Cells(cells, corner, codes)
+
     def _for_each(self, name: str, threads: int, *arguments: Argument) -> None:
         if threads:
             self.gpu.launch(name, -(-threads // _THREADS), _THREADS, *arguments)
@@ -191,6 +212,10 @@ def _rows(x: Tensor | None) -> tuple[Tensor | None, int]:
 
 def _dense(x: Tensor | None) -> Tensor | None:
     return None if x is None else x.contiguous()
+
+
+def _floats(x: Tensor) -> Tensor:
+    return x.float().contiguous()
 
 
 def _rope(rope: Tensor) -> Tensor:

@@ -5,6 +5,8 @@
 
 constexpr unsigned ALL_LANES = 0xffffffffu;
 
+DEVICE size_t thread_number() { return size_t(blockIdx.x) * blockDim.x + threadIdx.x; }
+
 DEVICE int chunks_of(int width) { return (width + 7) >> 3; }
 
 DEVICE bool is_aligned(const void* pointer, int bytes) { return reinterpret_cast<size_t>(pointer) % bytes == 0; }

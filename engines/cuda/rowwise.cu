@@ -2,8 +2,6 @@
 #include "rope.cuh"
 #include "rows.cuh"
 
-DEVICE size_t thread_number() { return size_t(blockIdx.x) * blockDim.x + threadIdx.x; }
-
 DEVICE int row_of_thread(int lanes) { return blockIdx.x * (blockDim.x / lanes) + threadIdx.x / lanes; }
 
 extern "C" __global__ void finish(const half* x, int x_stride, const half* scale, const half* shift, int gelu,

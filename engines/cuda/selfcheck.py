@@ -22,6 +22,7 @@ from spacecache.engines.kernels import Affine, TorchKernels
 
 # Of the largest difference from the fp32 twin, over the twin's largest value. Rounding to fp16 gives about 1e-3.
 TOLERANCE = 5e-3
+_CPU = torch.device("cpu")
 
 logger = logging.getLogger(__name__)
 
@@ -64,17 +65,24 @@ def kernel_errors(gpu: Launcher) -> dict[str, float]:
     """The twins run on the CPU, whose fp32 no setting of the GPU's can coarsen."""
     errors: dict[str, float] = {}
     for name, kernels, operation, arguments in _cases(gpu):
-        expected = getattr(TorchKernels(), operation)(*_moved(arguments, torch.device("cpu"), torch.float32))
+        expected = getattr(TorchKernels(), operation)(*_moved(arguments, _CPU, torch.float32))
         try:
-            result = getattr(kernels, operation)(*_moved(arguments, gpu.device, torch.float16)).cpu()
+            result = getattr(kernels, operation)(*_moved(arguments, gpu.device, torch.float16))
+            result = _moved(result, _CPU, torch.float32)
         except torch.cuda.OutOfMemoryError as error:
             raise BackendError("the GPU has too little free memory to check the kernels") from error
         except Exception as error:  # PyTorch's or PyCUDA's word for a fault, after which nothing more runs here
             logger.warning("the kernel %s failed: %s", name, error)
             return errors | {name: math.inf}
-        difference = (result - expected).abs().max() / (expected.abs().max() if expected.is_floating_point() else 1)
-        errors[name] = max(errors.get(name, 0), float(difference.nan_to_num(math.inf, math.inf)))
+        errors[name] = max(errors.get(name, 0), _difference(result, expected))
     return errors
+
+
+def _difference(result: Any, expected: Any) -> float:
+    if isinstance(expected, tuple):
+        return max(map(_difference, result, expected))
+    difference = (result - expected).abs().max() / (expected.abs().max() if expected.is_floating_point() else 1)
+    return float(difference.nan_to_num(math.inf, math.inf))
 
 
 class OneTile(CudaKernels):
@@ -110,6 +118,9 @@ def _cases(gpu: Launcher) -> Iterator[tuple[str, CudaKernels, str, tuple[Any, ..
         angle = normal(200, size // 2).float()
         tokens = (normal(141, 3, 2, size), normal(59, 4 * size), torch.stack([angle.cos(), angle.sin()], -1).half())
         yield f"attend_{size}", kernels, "attend_tokens", (*tokens, None, index(9, 200) >= 0)
+        queries = torch.randperm(141, generator=generator)
+        patches = queries.view(3, 47), torch.randint(200, (3, 70), generator=generator), queries.argsort()
+        yield f"attend_{size}", kernels, "attend_tokens", (*tokens, patches, None)
     for size in NEIGHBOURHOODS:
         tables = index(40, 40, 27), index(90, 40, 8), index(40, 90).long(), index(8, 90).long()
         yield f"neighbours_{size}", kernels, "neighbours", (*tables, size)
@@ -118,10 +129,21 @@ def _cases(gpu: Launcher) -> Iterator[tuple[str, CudaKernels, str, tuple[Any, ..
         yield "pool", kernels, "pool", (normal(90, 108), index(90, 37, 8), affine(108), layer_norm)
     yield "rotate", kernels, "rotate", (normal(37, 3, 18), normal(37, 9, 2))
 
+    # Tenths put many points on the faces of cells, where rounding in any other way than the twin's moves them.
+    depth, rays = index(60, 41, 67) / 10, torch.randint(-300, 300, (3, 41 + 67), generator=generator).float()
+    yield "pixel_cells", kernels, "pixel_cells", (depth, rays, torch.tensor([3.0, 0, 14]), 5)
+    yield "point_cells", kernels, "point_cells", (15_000 * normal(3, 2500).float(), index(9, 2500) >= 0, 5)
+    # A flat wall and a rough one, with a step between them and some holes.
+    v, u = torch.arange(41.0)[:, None], torch.arange(67.0)
+    depth = torch.where(u < 40, 1 / (0.5 + v / 200 + u / 300), 3 + normal(41, 67).float() / 20) * (normal(41, 67) < 2)
+    camera = torch.tensor([60, -70, 30.5, 22])
+    yield "depth_normals", kernels, "depth_normals", (torch.arange(-1, 41 * 67, 9), depth, camera, 2)
+
 
 def _moved(value: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    """Halves become `dtype`."""
     if isinstance(value, Tensor):
-        return value.to(device, dtype if value.is_floating_point() else None)
+        return value.to(device, dtype if value.dtype == torch.float16 else None)
     if isinstance(value, tuple):
         parts = [_moved(part, device, dtype) for part in value]
         return Affine(*parts) if isinstance(value, Affine) else tuple(parts)

@@ -5,21 +5,10 @@ from functools import cache
 import torch
 from torch import Tensor
 
-GRID_BITS = 16
+from spacecache.engines.cells import GRID_BITS as GRID_BITS
+from spacecache.engines.cells import morton as morton
+
 _Z_BITS = int("001" * GRID_BITS, 2)
-
-
-@cache
-def _spread(device: torch.device) -> Tensor:
-    """For each 16-bit number, its bits three places apart."""
-    numbers, bits = torch.arange(1 << GRID_BITS), torch.arange(GRID_BITS)
-    return (((numbers[:, None] >> bits) & 1) << (3 * bits)).sum(1).to(device)
-
-
-def morton(cells: Tensor) -> Tensor:
-    """(N,) int64 z-order codes of (3, N) cells, x highest in each triple. A parent's code is its child's >> 3."""
-    x, y, z = _spread(cells.device).index_select(0, cells.flatten()).view(cells.shape)
-    return torch.add(z, y, alpha=2).add_(x, alpha=4)
 
 
 def swap_xy(codes: Tensor) -> Tensor:

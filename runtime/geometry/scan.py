@@ -11,7 +11,7 @@ from torch import Tensor
 from spacecache.engines.backend import Backend
 from spacecache.engines.errors import InputError
 from spacecache.runtime.geometry.lattice import Placement, upright
-from spacecache.runtime.geometry.normals import SAMPLE_ANGLE, cloud_normals, depth_normals
+from spacecache.runtime.geometry.normals import SAMPLE_ANGLE, cloud_normals
 from spacecache.runtime.geometry.pyramid import Pyramid
 from spacecache.runtime.geometry.voxels import Voxels, voxelise_depth, voxelise_points
 from spacecache.runtime.model.spec import FEATURE_WIDTHS, Feature, ModelSpec
@@ -105,7 +105,7 @@ class Scan:
             normals = cloud_normals(self.points, self.pyramid)
         else:
             options = [self.depth, self._camera, max(1, round(SAMPLE_ANGLE * abs(frame.sensor.intrinsics[0])))]
-            (normals,) = self.backend.replay(depth_normals, [self.voxels.source], options=options)
+            (normals,) = self.backend.replay(self.backend.kernels.depth_normals, [self.voxels.source], options=options)
         return normals @ self.floats(rotation.T) if self.in_world else normals.clone()
 
     def features(self) -> Tensor:

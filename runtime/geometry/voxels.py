@@ -7,12 +7,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from spacecache.engines.backend import Backend
+from spacecache.engines.cells import REACH as REACH
 from spacecache.engines.indexing import stable_sort
-from spacecache.runtime.geometry.curves import GRID_BITS, morton
+from spacecache.engines.kernels import TorchKernels
 from spacecache.runtime.geometry.pyramid import Pyramid
-
-# How many voxels from the sensor a point may lie along an axis.
-REACH = (1 << GRID_BITS - 1) - 256
 
 
 @dataclass(frozen=True)
@@ -26,13 +24,13 @@ class Voxels:
 
 def voxelise_depth(depth: Tensor, rays: Tensor, offset: Tensor, levels: int, backend: Backend) -> Voxels | None:
     """An (H, W) depth image whose pixel (v, u) lies at `offset + depth * (rays[:, v] + rays[:, H + u])` voxels."""
-    return _collect(backend.replay(_sort_pixels, [], options=[depth, rays, offset, levels]), levels, backend)
+    options = [depth, rays, offset, levels, backend.kernels]
+    return _collect(backend.replay(_sort_pixels, [], options=options), levels, backend)
 
 
 def voxelise_points(points: Tensor, valid: Tensor, levels: int, backend: Backend) -> Voxels | None:
     """(3, N) float32 points in voxel units. Those beyond REACH are left out. None if no point is left."""
-    valid = valid & (points.abs().amax(0) < REACH)
-    return _collect(_sort_points(torch.where(valid, points, 0), valid, levels), levels, backend)
+    return _collect(_sort_cells(*backend.kernels.point_cells(points, valid, levels)), levels, backend)
 
 
 def _collect(grouped: tuple[Tensor, ...], levels: int, backend: Backend) -> Voxels | None:
@@ -48,17 +46,12 @@ def _collect(grouped: tuple[Tensor, ...], levels: int, backend: Backend) -> Voxe
     return Voxels(pyramid, corner.clone(), source, of_point.clone(), bounds.diff())
 
 
-def _sort_pixels(depth: Tensor, rays: Tensor, offset: Tensor, levels: int) -> tuple[Tensor, ...]:
-    directions = rays[:, : len(depth), None] + rays[:, None, len(depth) :]
-    valid = (depth > 0) & (depth < REACH / (2 * rays.abs().max()))
-    return _sort_points(directions.mul_(depth).flatten(1).add_(offset[:, None]), valid.flatten(), levels)
+def _sort_pixels(depth: Tensor, rays: Tensor, offset: Tensor, levels: int, kernels: TorchKernels) -> tuple[Tensor, ...]:
+    return _sort_cells(*kernels.pixel_cells(depth, rays, offset, levels))
 
 
-def _sort_points(points: Tensor, valid: Tensor, levels: int) -> tuple[Tensor, ...]:
-    cells = points.floor().int()
-    corner = torch.where(valid, cells, REACH).amin(1) & -(1 << levels - 1)
-    cells = (cells - corner[:, None]) * valid
-    # Code 0 is kept for the points that are not valid, which so come first.
-    codes, order = stable_sort((morton(cells) + 1) * valid)
+def _sort_cells(cells: Tensor, corner: Tensor, codes: Tensor) -> tuple[Tensor, ...]:
+    # The points that are not valid have code 0, and so come first.
+    codes, order = stable_sort(codes)
     holder = (codes != functional.pad(codes[:-1], (1, 0))).cumsum(0) - 1
     return cells, corner, codes - 1, order, holder, torch.empty_like(holder).scatter_(0, order, holder)

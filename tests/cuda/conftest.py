@@ -35,7 +35,7 @@ class Emulator:
         ]
         (folder / "unit.cpp").write_text("\n".join(['#include "shim.h"', compiler.translation_unit(), *entries]))
         for arguments in (
-            ["-O1", "-c", "unit.cpp", f"-I{compiler.SOURCES}", *HOOK_FLAGS],
+            ["-O1", "-ffp-contract=off", "-c", "unit.cpp", f"-I{compiler.SOURCES}", *HOOK_FLAGS],
             ["-O3", "-shared", "-Wl,-Bsymbolic", "unit.o", EMULATOR / "machine.cpp", "-o", "emulator.so"],
         ):
             subprocess.run(["g++", *COMMON_FLAGS, *arguments], cwd=folder, check=True)

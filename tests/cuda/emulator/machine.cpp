@@ -12,7 +12,7 @@
 #include <cstring>
 #include <vector>
 
-Index threadIdx, blockIdx, blockDim;
+Index threadIdx, blockIdx, blockDim, gridDim;
 extern "C" char __ehdr_start[], _end[];
 
 namespace {
@@ -226,7 +226,8 @@ const char* run(const Launch* launch, const char* format, void (*thread)(const c
   if (!has_fibers) make_fibers();
   has_fibers = true;
   memcpy(parameters, launch->parameters, launch->parameter_bytes);
-  body = thread, blockDim.x = launch->threads, shared_end = shared_begin + launch->shared_bytes;
+  body = thread, blockDim.x = launch->threads, gridDim.x = launch->blocks;
+  shared_end = shared_begin + launch->shared_bytes;
   allowed = {size_t(shared_begin), size_t(shared_end)};
   allowed.insert(allowed.end(), launch->ranges, launch->ranges + 2 * launch->range_count);
   for (blockIdx.x = 0; blockIdx.x < unsigned(launch->blocks); ++blockIdx.x) run_block(launch->threads / 32);

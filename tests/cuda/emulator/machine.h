@@ -12,7 +12,7 @@ using half = _Float16;
 struct Index {
   unsigned x;
 };
-extern Index threadIdx, blockIdx, blockDim;
+extern Index threadIdx, blockIdx, blockDim, gridDim;
 
 namespace machine {
 char* shared();

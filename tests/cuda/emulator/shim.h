@@ -27,12 +27,16 @@ inline int min(int a, int b) { return a < b ? a : b; }
 inline int max(int a, int b) { return a > b ? a : b; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline float __half2float(half x) { return x; }
+inline float __fmul_rn(float a, float b) { return a * b; }
+inline int __float_as_int(float x) { return __builtin_bit_cast(int, x); }
+inline float __int_as_float(int x) { return __builtin_bit_cast(float, x); }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline void __syncthreads() { machine::sync_block(); }
 inline void __syncwarp() { machine::ballot(true); }
 inline unsigned __ballot_sync(unsigned, bool vote) { return machine::ballot(vote); }
-inline float __shfl_xor_sync(unsigned, float x, int distance) {
-  return __builtin_bit_cast(float, machine::shuffle_xor(__builtin_bit_cast(unsigned, x), distance));
+template <class Word>
+Word __shfl_xor_sync(unsigned, Word x, int distance) {
+  return __builtin_bit_cast(Word, machine::shuffle_xor(__builtin_bit_cast(unsigned, x), distance));
 }
 
 inline char* shared_memory() { return machine::shared(); }
