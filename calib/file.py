@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from collections import Counter
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -27,23 +28,33 @@ def save_calibration(path: Path, settings: ReuseSettings, measured: dict[str, An
             "output": " ".join(map(str, settings.blend.output)),
         }
     with atomic_path(path) as partial:
-        partial.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+        partial.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", "utf-8", "replace")
 
 
 def load_calibration(path: str | os.PathLike[str]) -> ReuseSettings:
     try:
-        return _parse(json.loads(Path(path).read_bytes()))
+        return _parse(json.loads(Path(path).expanduser().read_bytes(), object_pairs_hook=_without_repeats))
     except KeyError as error:
         raise InputError(f"{path}: {error} is missing") from error
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(f"{path} is no usable calibration file: {error}") from error
 
 
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """JSON would take the last of two values, and drop an edit that was typed above it."""
+    for name, count in Counter(name for name, _ in pairs).items():
+        if count > 1:
+            raise InputError(f"{name!r} is given twice")
+    return dict(pairs)
+
+
 def _parse(content: Any) -> ReuseSettings:
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise InputError(f'it lacks "format": "{FORMAT}"')
-    if content["version"] != VERSION:
-        raise InputError(f"its version is {content['version']!r}, and this release reads {VERSION}: upgrade spacecache")
+    if not isinstance(version := content["version"], int | float):
+        raise InputError(f"its version must be a number, not {version!r}")
+    if version != VERSION:
+        raise InputError(f"its version is {version}, and this release reads {VERSION}: upgrade spacecache")
     unknown = set(content) - {"format", "version", "settings", "measured", "blend"}
     if unknown := unknown | (set(content["settings"]) - set(_SETTINGS)):
         raise InputError(f"{min(unknown)!r} is not known there; the settings are {', '.join(_SETTINGS)}")

@@ -134,7 +134,8 @@ def calibrate(tuning: Judge, checking: Judge, mode: str, max_drop: float) -> Cal
 
     while not passes(place):
         place += 1
-    while place and passes(place - 1):
+    # Bolder settings that save nothing more on these streams have not been put to the test by them.
+    while place and passes(place - 1) and outcomes[place - 1].saving > outcomes[place].saving:
         place -= 1
     first_choice = place
     while (checked := checking(steps[place])).drop > max_drop and place < len(steps) - 1:

@@ -22,17 +22,24 @@ class Loses:
     """A judge under which the first `failing` settings of the ladder lose too much."""
 
     failing: int
+    saves: bool = True
     model = MODEL
     labelled = False
 
     def __call__(self, settings):
-        return Outcome(2.0 if STEPS.index(settings) < self.failing else 0.0, 1.0)
+        place = STEPS.index(settings)
+        return Outcome(2.0 if place < self.failing else 0.0, len(STEPS) - place if self.saves else 1.0)
 
 
 @pytest.mark.parametrize(("tuning", "checking"), [(0, 0), (2, 0), (5, 1), (1, 4), (len(STEPS) - 1, 0)])
 def test_the_cheapest_settings_that_pass_on_both_sets_are_chosen(tuning, checking):
     found = calibrate(Loses(tuning), Loses(checking), "auto", 1.0)
     assert found.settings == STEPS[max(tuning, checking)] and found.stepped_back == (checking > tuning)
+
+
+def test_streams_on_which_nothing_is_reused_leave_the_defaults():
+    found = calibrate(Loses(0, saves=False), Loses(0, saves=False), "auto", 1.0)
+    assert found.settings.resolve(MODEL.spec) == ReuseSettings().resolve(MODEL.spec)
 
 
 @pytest.mark.parametrize("labels", [True, False])
@@ -65,6 +72,8 @@ def test_a_version_1_file_opens_whole(encoding, tmp_path):
     ("old", "new", "message"),
     [
         ('"version": 1', '"version": 2', "upgrade"),
+        ('"version": 1', '"version": "1"', "must be a number"),
+        ('"mode"', '"refresh": 0.2, "mode"', "'refresh' is given twice"),
         ('"refresh"', '"refesh"', "refesh"),
         ("0.1,", '"0,1",', "refresh must be a number"),
         ("65536", "65536,", "line 1[56]"),
