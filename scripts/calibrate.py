@@ -7,21 +7,16 @@ from pathlib import Path
 from spacecache.engines.errors import InputError
 from spacecache.runtime.cache.settings import MODES
 from spacecache.scripts.model_options import add_model_arguments, model_from_arguments
-from spacecache.scripts.outputs import progress
-from spacecache.scripts.stream_options import add_stream_arguments, open_from_arguments
+from spacecache.scripts.outputs import claim_file, output_path, progress
+from spacecache.scripts.stream_options import add_stream_arguments
+from spacecache.scripts.stream_sets import open_streams, require_poses
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "streams",
-        type=Path,
-        nargs="+",
-        metavar="STREAM",
-        help="recordings like those you will run; labels are optional",
-    )
+    add("streams", type=Path, nargs="+", metavar="STREAM", help="like those you will run; labels are optional")
     add("--max-drop", type=float, default=1.0, metavar="POINTS", help="the loss that you accept (default: 1.0)")
-    add("--out", type=Path, default="calibration.json", metavar="FILE", help="default: calibration.json")
+    add("--out", type=output_path, default="calibration.json", metavar="FILE", help="default: calibration.json")
     add("--overwrite", action="store_true", help="replace that file")
     add("--reuse", choices=MODES, default="auto", help="the mode to tune; with off, only the memory's blend is fitted")
     add_model_arguments(parser)
@@ -29,19 +24,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
+    if not 0 <= args.max_drop <= 100:
+        raise InputError(f"--max-drop must be from 0 to 100 points, not {args.max_drop}")
+    with claim_file(args.out, args.overwrite):
+        _calibrate(args)
+
+
+def _calibrate(args: argparse.Namespace) -> None:
     from spacecache.calib.file import save_calibration
     from spacecache.calib.reuse import Judge, calibrate, split
 
-    if args.out.is_dir() or (args.out.exists() and not args.overwrite):
-        raise InputError(f"{args.out} exists: name a new file with --out, or pass --overwrite to replace one")
-    if not 0 <= args.max_drop <= 100:
-        raise InputError(f"--max-drop must be from 0 to 100 points, not {args.max_drop}")
-    streams = [open_from_arguments(path, args) for path in args.streams]
+    streams = open_streams(args)
+    require_poses(streams, "calibration")
     labelled = bool(streams[0].class_names) and len({stream.class_names for stream in streams}) == 1
-    if labelled:
-        streams = [open_from_arguments(path, args, labels=True) for path in args.streams]
     measure = "mIoU" if labelled else "agreement with the plain network, from that of a shifted lattice"
-    print(f"Measuring the loss in points of {measure}.")
+    print(f"Measuring the loss in points of {measure}.", flush=True)
     model = model_from_arguments(args)
     tuning, checking = (Judge(model, clips, labelled, args.device, progress) for clips in split(streams))
     found = calibrate(tuning, checking, args.reuse, args.max_drop)

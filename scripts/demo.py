@@ -16,7 +16,8 @@ def main(args: argparse.Namespace) -> None:
     from spacecache.runtime.model.loading import load_model
     from spacecache.runtime.segmenter import Segmenter
     from spacecache.runtime.streams.rooms import room_stream
-    from spacecache.scripts.labelling import label_stream, print_summary
+    from spacecache.scripts.labelling import label_stream
+    from spacecache.scripts.summary import print_summary
 
     print("This is a small demo model, trained on generated rooms only. For real scenes, use `run` with --model.")
     model, stream = load_model("demo"), room_stream(_ROOM, _FRAMES)

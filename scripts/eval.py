@@ -1,17 +1,17 @@
 """`spacecache eval`: scores streams against their labels, and for steadiness, beside the plain network."""
 
 import argparse
+from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from spacecache.engines.errors import InputError
-from spacecache.scripts.map_options import add_map_cells_argument, mapping_segmenter, require_poses
-from spacecache.scripts.model_options import add_model_arguments, add_reuse_arguments
-from spacecache.scripts.outputs import print_table, progress, write_json
-from spacecache.scripts.stream_options import add_stream_arguments, open_from_arguments
-
-if TYPE_CHECKING:
-    from spacecache.runtime.streams.stream import Stream
+from spacecache.runtime.cache.settings import ReuseSettings
+from spacecache.scripts.map_options import add_map_cells_argument
+from spacecache.scripts.model_options import add_model_arguments, add_reuse_arguments, model_from_arguments
+from spacecache.scripts.outputs import claim_file, output_path, print_table, progress, write_json
+from spacecache.scripts.stream_options import add_stream_arguments
+from spacecache.scripts.stream_sets import open_streams, require_poses, require_same_classes, settings_for
 
 _ROWS = {
     "miou": "mIoU",
@@ -28,7 +28,8 @@ _ROWS = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("streams", type=Path, nargs="+", metavar="STREAM", help="labelled streams, scored as one set")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures to a new file")
+    parser.add_argument("--json", type=output_path, metavar="FILE", help="also write the figures to a file")
+    parser.add_argument("--overwrite", action="store_true", help="replace that file")
     parser.add_argument("--no-labels", action="store_true", help="only what needs no labels: change rate and cost")
     parser.add_argument("--mesh", action="store_true", help="also score the map on the vertices of ScanNet's mesh")
     add_map_cells_argument(parser)
@@ -38,56 +39,52 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
+    with claim_file(args.json, args.overwrite) if args.json else nullcontext():
+        figures = _evaluate(args)
+        _print(list(figures), list(figures.values()))
+        if args.json:
+            write_json(args.json, figures)
+
+
+def _evaluate(args: argparse.Namespace) -> dict[str, dict[str, Any]]:
+    """By name, the figures of the plain network and of the chosen settings."""
     from spacecache.runtime.measure.evaluation import Evaluation
     from spacecache.runtime.measure.mesh_score import mesh_of
     from spacecache.runtime.segmenter import Segmenter
-    from spacecache.scripts.labelling import describe
+    from spacecache.scripts.summary import describe
 
-    if args.json and args.json.exists():
-        raise InputError(f"{args.json} exists: choose another name, or delete it")
-    streams = [_open(path, args) for path in args.streams]
-    labelled = not args.no_labels and all(stream.class_names for stream in streams)
-    if labelled and len({stream.class_names for stream in streams}) > 1:
-        raise InputError("these streams have different classes, so they cannot be scored as one set")
-    chosen = mapping_segmenter(args, args.mesh)
-    segmenters = {"off": chosen}
-    if chosen.settings.stages or chosen.settings.memory:
-        plain = Segmenter(chosen.model, "off", args.device, args.backend, map=args.mesh, map_cells=args.map_cells)
-        segmenters = {"off": plain, chosen.settings.mode if chosen.settings.stages else "off + memory": chosen}
-    runs = [Evaluation(each, streams[0] if labelled else None) for each in segmenters.values()]
+    # A mesh needs no label images beside it.
+    advice = None if args.mesh else "With --no-labels, eval measures the change rate, which needs none"
+    streams = open_streams(args, not args.no_labels, advice)
+    if labelled := not args.no_labels and all(stream.class_names for stream in streams):
+        require_same_classes(streams)
+    if args.mesh or args.no_labels:
+        require_poses(streams, "--mesh" if args.mesh else "the change rate")
+    for stream in streams if args.mesh else ():
+        mesh_of(stream)  # a bad one is refused before the first frame runs
+    settings, model = settings_for(streams, args), model_from_arguments(args)
+    policy = settings.resolve(model.spec)
+    chosen = {policy.mode if policy.stages else "off + memory" if policy.memory else "off": settings}
+    runs = {
+        name: Evaluation(
+            Segmenter(model, reuse, args.device, args.backend, map=args.mesh, map_cells=args.map_cells),
+            streams[0] if labelled else None,
+        )
+        for name, reuse in ({"off": ReuseSettings("off")} | chosen).items()
+    }
     for stream in streams:
         for frame in progress(stream, stream.name):
-            for run in runs:
+            for run in runs.values():
                 run.add(frame)
         mesh = mesh_of(stream) if args.mesh else None
-        for run in runs:
+        for run in runs.values():
             run.end_stream(mesh)
-    figures = [{**describe(run.segmenter), **run.summary()} for run in runs]
-    if labelled and figures[0]["miou"] is None:
-        raise InputError("no point of these streams has both a measurement and a true label")
-    if not figures[0]["frames"]:
+    figures = {name: {**describe(run.segmenter), **run.summary()} for name, run in runs.items()}
+    if not figures["off"]["frames"]:
         raise InputError("no frame of these streams could be labelled")
-    _print(list(segmenters), figures)
-    if args.json:
-        write_json(args.json, dict(zip(segmenters, figures, strict=True)))
-
-
-def _open(path: Path, args: argparse.Namespace) -> "Stream":
-    """Refuses all that it can before the first frame runs. A mesh needs no label images beside it."""
-    from spacecache.runtime.measure.mesh_score import mesh_of
-
-    try:
-        stream = open_from_arguments(path, args, labels=not args.no_labels)
-    except InputError as error:
-        if args.no_labels or (stream := open_from_arguments(path, args)).class_names:
-            raise
-        if not args.mesh:
-            raise InputError(f"{error}. With --no-labels, eval measures the change rate, which needs none") from error
-    if args.mesh or args.no_labels:
-        require_poses(stream, "--mesh" if args.mesh else "the change rate")
-    if args.mesh:
-        mesh_of(stream)
-    return stream
+    if labelled and figures["off"]["miou"] is None:
+        raise InputError("no point of these streams has both a measurement and a true label")
+    return figures
 
 
 def _print(names: list[str], figures: list[dict[str, Any]]) -> None:

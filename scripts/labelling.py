@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +21,7 @@ from spacecache.runtime.streams.stream import Stream
 from spacecache.scripts.map_files import write_map_files
 from spacecache.scripts.outputs import progress, write_json
 from spacecache.scripts.picture import write_picture
+from spacecache.scripts.summary import describe
 
 logger = logging.getLogger(__name__)
 
@@ -92,35 +92,6 @@ def label_stream(
     summary = summarise(None)
     write_json(summary_path, summary)
     return summary
-
-
-def describe(segmenter: Segmenter) -> dict[str, Any]:
-    """What a figure was measured with."""
-    settings = {name: value for name, value in asdict(segmenter.settings).items() if name != "lifetime_frames"}
-    settings["blend"] = "fixed" if segmenter.settings.blend is None else "fitted"
-    return {
-        "model": segmenter.model.spec.name,
-        "backend": segmenter.backend.name,
-        "device": str(segmenter.backend.device),
-        "reuse": settings,
-    }
-
-
-def print_summary(summary: dict[str, Any], out: Path) -> None:
-    skipped = ", ".join(f"{count} {why}" for why, count in summary["skipped_because"].items())
-    print(
-        f"Labelled {summary['frames']} frames of {summary['stream']}" + (f"; skipped: {skipped}." if skipped else ".")
-    )
-    if summary["frames"]:
-        latency, mode = summary["latency_ms"], summary["reuse"]["mode"]
-        shares = " ".join(f"{share:.0%}" for share in summary["computed_share_by_stage"])
-        print(f"  {summary['model']} on {summary['device']}, backend {summary['backend']}, reuse {mode}")
-        print(f"  {latency['mean']:.1f} ms a frame (median {latency['p50']:.1f}, 95th percentile {latency['p95']:.1f})")
-        print(f"  {summary['gflops_per_frame']:.2f} GFLOP a frame; computed by stage: {shares}")
-        print(f"  labels, summary.json and result.png are in {out}")
-        if mapped := summary.get("map"):
-            lost = f"; {mapped['evicted']:,} cells found no room (see --map-cells)" if mapped["evicted"] else ""
-            print(f"  so are map.npz, map.ply and map.png, with {mapped['voxels']:,} voxels{lost}")
 
 
 def _write_labels(out: Path, frame: Frame, result: Result, class_names: Sequence[str], kitti_labels: bool) -> None:

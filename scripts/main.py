@@ -1,6 +1,7 @@
 """Finds the command, runs it, and turns errors that users can act on into one line."""
 
 import argparse
+import io
 import logging
 import signal
 import sys
@@ -34,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=summary, description=summary)
         if name in argv[:1]:
             import_module(f"spacecache.scripts.{name}").add_arguments(command)
-    args = parser.parse_args(argv)
+    args = parser.parse_args(argv or ["--help"])
     logging.basicConfig(format="%(message)s")
     logging.getLogger("spacecache").setLevel(logging.INFO)
     try:
@@ -50,4 +51,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 def program() -> int:
     """`main` as a process. Docker and systemd stop one with SIGTERM, which should end a run as Ctrl-C does."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a path need not be valid in the terminal's encoding
     return main()

@@ -14,8 +14,9 @@ from spacecache.runtime.measure.memory import PeakMemory
 from spacecache.runtime.measure.trial import Trial
 from spacecache.runtime.segmenter import Segmenter
 from spacecache.runtime.streams.stream import Stream
-from spacecache.scripts.labelling import describe
-from spacecache.scripts.model_options import model_from_arguments, settings_from_arguments
+from spacecache.scripts.model_options import model_from_arguments
+from spacecache.scripts.stream_sets import settings_for
+from spacecache.scripts.summary import describe
 
 Summary = dict[str, Any]
 Table = list[list[object]]
@@ -41,7 +42,7 @@ class Bench:
     """Loads the model and labels one frame, so that what cannot run fails before anything is measured or written."""
 
     def __init__(self, args: argparse.Namespace, stream: Stream) -> None:
-        self.settings, self.footage = settings_from_arguments(args), Footage(stream)
+        self.settings, self.footage = settings_for([stream], args), Footage(stream)
         started = time.perf_counter()
         self.model = model_from_arguments(args)
         segmenter = Segmenter(self.model, self.settings, args.device, args.backend)

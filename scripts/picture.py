@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import matplotlib
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageColor, ImageDraw, ImageFont
@@ -16,6 +17,8 @@ _CLASS_COLORS = (
     "#dbdb8d #ff7f0e #9edae5 #2ca02c #708090 #e377c2 #5254a3 #e7ba52 #637939 #843c39 #ce6dbd #f0f0f0"
 )
 STATUS_COLORS = np.array([(0, 0, 0), (240, 130, 30), (60, 110, 170), (250, 235, 90)], np.uint8)
+# Pillow's own font has no accents.
+_FONT = str(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"))
 _WIDTH, _GAP, _LINE = 400, 8, 24
 
 
@@ -42,7 +45,7 @@ def write_sheet(
     legend: Sequence[tuple[str, NDArray[np.uint8]]],
 ) -> None:
     """Captioned panels of one width, with a legend below."""
-    pitch, font = rows[0][0].width + _GAP, ImageFont.load_default(15)
+    pitch, font = rows[0][0].width + _GAP, ImageFont.truetype(_FONT, 13)
     width = len(rows[0]) * pitch + _GAP
     columns = max(1, width // 150)
     height = sum(row[0].height + _LINE + _GAP for row in rows) + -(-len(legend) // columns) * _LINE + 2 * _GAP

@@ -26,7 +26,7 @@ def write_report(path: Path, title: str, sections: Sequence[Section]) -> None:
     environment.filters.update(cell=format_cell, png=_png)
     template = environment.from_string(Path(__file__).with_name("report.html").read_text(encoding="utf-8"))
     with atomic_path(path) as partial:
-        partial.write_text(template.render(title=title, sections=sections), encoding="utf-8")
+        partial.write_text(template.render(title=title, sections=sections), "utf-8", "replace")
 
 
 def _png(figure: Figure) -> str:

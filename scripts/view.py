@@ -34,12 +34,9 @@ _MAP_POINTS = 200_000
 _MAP_PERIOD, _MAP_SHARE = 2.0, 0.1
 
 
-def check_view(file: Path | None, overwrite: bool) -> None:
-    if file is None:
-        if sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
-            raise InputError("there is no display for --view: record with --view FILE.rrd, and open that elsewhere")
-    elif file.exists() and (file.is_dir() or not overwrite):
-        raise InputError(f"{file} exists: choose another name, or pass --overwrite")
+def require_display() -> None:
+    if sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
+        raise InputError("there is no display for --view: record with --view FILE.rrd, and open that elsewhere")
 
 
 @contextmanager
@@ -51,9 +48,7 @@ def open_view(segmenter: Segmenter, file: Path | None) -> Iterator["View"]:
             if file is None:
                 recording.spawn()
             else:
-                partial = stack.enter_context(atomic_path(file))
-                partial.touch()  # fails with the system's own reason
-                recording.save(partial)
+                recording.save(stack.enter_context(atomic_path(file)))
         except RuntimeError as error:
             raise InputError(f"Rerun could not start: {error}") from error
         stack.callback(recording.disconnect)
@@ -61,7 +56,7 @@ def open_view(segmenter: Segmenter, file: Path | None) -> Iterator["View"]:
         try:
             yield view
         except BaseException as error:
-            stopped_by = error
+            stopped_by = error  # raised below, once the file is in place
         view.draw_map()
         try:
             recording.flush(timeout_sec=_FLUSH_SECONDS)

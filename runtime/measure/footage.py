@@ -1,8 +1,10 @@
 """A stream as clips of decoded frames, so that decoding is never part of a measurement."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from spacecache.runtime.streams.frame import Frame
 
@@ -29,7 +31,7 @@ class Footage:
                 clip.clear()
                 size, is_whole = 0, False
             clip.append(frame)
-            size += _size(frame)
+            size += sum(array.nbytes for array in arrays_of(frame))
             self.most_bytes = max(self.most_bytes, size)
         self._whole = clip if is_whole else None
         yield clip
@@ -39,6 +41,6 @@ class Footage:
             yield from clip
 
 
-def _size(frame: Frame) -> int:
+def arrays_of(frame: Frame) -> list[NDArray[Any]]:
     parts = [*vars(frame).values(), *vars(frame.sensor).values()]
-    return sum(part.nbytes for part in parts if isinstance(part, np.ndarray))
+    return [part for part in parts if isinstance(part, np.ndarray)]

@@ -15,6 +15,8 @@ import spacecache
 from spacecache.runtime.measure.accuracy import Confusion
 from spacecache.scripts import labelling
 from spacecache.scripts.main import COMMANDS, main
+from spacecache.scripts.outputs import claim_file, claim_folder
+from spacecache.scripts.picture import write_sheet
 
 ENVIRONMENT = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2] / "src")}
 
@@ -79,6 +81,72 @@ def test_labels_that_are_not_ours_are_never_deleted(room):
     (room / "labels").mkdir()
     (room / "labels" / "truth.png").touch()
     assert run(room, room, "--overwrite") == 1 and (room / "labels" / "truth.png").exists()
+
+
+def test_a_file_that_the_user_added_is_not_taken_for_a_result(room, tmp_path, capsys):
+    out = tmp_path / "out"
+    assert run(room, out, "--limit", 1) == 0
+    (out / "map.png").write_text("mine")
+    for _ in range(2):
+        assert run(room, out, "--overwrite") == 1 and "did not write it" in capsys.readouterr().err
+    assert (out / "map.png").read_text() == "mine" and written(out) == ["0.png"]
+
+
+def test_an_interrupted_overwrite_leaves_no_summary_of_the_earlier_run(room, tmp_path, monkeypatch):
+    def interrupt(folder):
+        (folder / "0.png").unlink()
+        raise KeyboardInterrupt
+
+    out = tmp_path / "out"
+    assert run(room, out, "--limit", 2) == 0
+    with monkeypatch.context() as patch:
+        patch.setattr("shutil.rmtree", interrupt)
+        assert run(room, out, "--overwrite") == 130 and not (out / "summary.json").exists()
+    (out / ".map.npz.0123abcd.partial").touch()
+    assert run(room, out, "--limit", 1, "--overwrite") == 0
+    assert written(out) == ["0.png"] and not list(out.glob(".*.partial"))
+
+
+@pytest.mark.parametrize("command", [("eval", "--json"), ("calibrate", "--out")])
+def test_a_result_file_is_claimed_before_the_work(command, room, tmp_path, capsys):
+    def refusal(file):
+        assert main([command[0], room, "--model", "demo", command[1], file]) == 1
+        printed = capsys.readouterr()
+        assert not printed.out
+        return printed.err
+
+    file = tmp_path / "results" / "figures.json"
+    with claim_file(file, False):
+        assert "another spacecache command" in refusal(file)
+    file.write_text("earlier")
+    assert "--overwrite" in refusal(file) and "is a folder" in refusal(file.parent)
+    assert "figures.json" in refusal(file / "inside.json")
+    assert [path.read_text() for path in file.parent.iterdir()] == ["earlier"]
+
+
+def test_two_commands_never_share_a_folder(room, tmp_path, capsys):
+    with claim_folder(tmp_path / "out", False):
+        assert run(room, tmp_path / "out", "--overwrite") == 1
+    assert "another spacecache command" in capsys.readouterr().err
+
+
+def test_without_poses_no_reuse_is_claimed(room, tmp_path, capsys):
+    options = ["--poses-are", "unusable", "--limit", 2]
+    assert run(room, tmp_path / "out", *options) == 0 and "reuse off" in capsys.readouterr().out
+    assert (summary(tmp_path / "out")["reuse"]["mode"], summary(tmp_path / "out")["reuse"]["memory"]) == ("off", False)
+    assert main(["eval", room, "--model", "demo", "--json", tmp_path / "eval.json", *options]) == 0
+    assert list(json.loads((tmp_path / "eval.json").read_text())) == ["off"]
+    assert run(room, tmp_path / "budget", "--budget-ms", 20, *options) == 1
+    assert main(["calibrate", room, "--model", "demo", "--out", tmp_path / "calibration.json", *options]) == 1
+    assert capsys.readouterr().err.count("needs the sensor's poses") == 2
+
+
+def test_the_picture_spells_accents(tmp_path):
+    sheets = set()
+    for name in ("pliée", "pliüe", "pli\uffffe"):
+        write_sheet(tmp_path / "sheet.png", [[Image.new("RGB", (200, 9))]], [[""]], [(name, np.zeros(3, np.uint8))])
+        sheets.add((tmp_path / "sheet.png").read_bytes())
+    assert len(sheets) == 3
 
 
 def test_a_full_disk_leaves_whole_files_and_a_partial_summary(room, tmp_path, monkeypatch):

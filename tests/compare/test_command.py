@@ -21,7 +21,7 @@ from spacecache.runtime.model.spec import ModelSpec, Preprocessing
 from spacecache.runtime.segmenter import Segmenter
 from spacecache.runtime.streams.classes import WAYMO
 from spacecache.runtime.streams.formats import open_stream
-from spacecache.scripts import compare
+from spacecache.scripts import compare, compare_report
 from spacecache.scripts.main import main
 
 FEW = ("--methods", "tome=0.1", "--no-analyses")
@@ -141,6 +141,18 @@ def test_an_interrupted_sweep_resumes(tiny, room, tmp_path, monkeypatch, capsys)
     assert "--overwrite" in capsys.readouterr().err and (out / "compare.csv").read_bytes() == before
     assert main([*command, out, "--overwrite"]) == 0
     assert len(measured) == 8 + 6
+
+
+def test_a_sweep_survives_a_resumption_on_a_full_disk(tiny, room, tmp_path, monkeypatch, capsys):
+    def full_disk(*_):
+        raise OSError(28, "No space left on device")
+
+    command = ["compare", room, *FEW, "--out", tmp_path / "out"]
+    for writer in ("write_comparison", "write_json"):
+        with monkeypatch.context() as patch:
+            patch.setattr(compare if writer == "write_json" else compare_report, writer, full_disk)
+            assert main(command) == 1 and not read_summary(tmp_path / "out")["complete"]
+    assert main(command) == 0 and "3 are done" in capsys.readouterr().out
 
 
 def test_streams_that_cannot_be_one_set(tiny, room, tmp_path, capsys):
