@@ -6,6 +6,7 @@ INSTALL := $(BIN)/pip install --quiet torch==2.13.0
 else
 # On a Jetson, only JetPack's own PyTorch can use the GPU, so it must stay.
 VENV_OPTIONS := --system-site-packages
+EXTRAS := [cuda,onnx,ros]
 INSTALL := PATH="$(CURDIR)/$(BIN):$$PATH" sh jetson_docker/install.sh --quiet
 endif
 
@@ -26,7 +27,7 @@ lint: .venv/.dev
 
 .venv/.runtime: setup.cfg
 	$(PYTHON) -m venv $(VENV_OPTIONS) .venv
-	$(INSTALL) --editable .
+	$(INSTALL) --editable ".$(EXTRAS)"
 	touch $@
 
 .venv/.dev: .venv/.runtime

@@ -8,6 +8,8 @@ checkout=$(dirname "$(dirname "$(readlink -f "$0")")")
 release=/etc/nv_tegra_release
 socket=/run/jtop.sock
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/spacecache-docker
+# Docker 28's own network needs the kernel's iptable_raw module, which JetPack 6 lacks.
+network=(--network host)
 
 fail() {
     echo "run.sh: $1" >&2
@@ -38,10 +40,11 @@ if $build || ! docker image inspect "$image" >/dev/null 2>&1; then
     # Only the sources are sent: a checkout may also hold recordings and environments.
     tar -C "$checkout" -c --exclude __pycache__ --exclude '*.egg-info' \
         LICENSE README.md setup.cfg pyproject.toml src calib engines runtime scripts jetson_docker |
-        docker build --tag "$image" --build-arg "JTOP_VERSION=$jtop" --file "jetson_docker/Dockerfile.jetpack$jetpack" - >&2
+        docker build "${network[@]}" --tag "$image" --build-arg "JTOP_VERSION=$jtop" \
+            --file "jetson_docker/Dockerfile.jetpack$jetpack" - >&2
 fi
 
-# Engines, kernels and weights live under HOME. The folder keeps its path, which engines' recipes remember.
+# Engines, kernels and weights live under HOME. The current folder keeps its path, which engines' recipes remember.
 mkdir -p "$cache"
 options=(
     --rm --interactive --runtime nvidia --user "$(id -u):$(id -g)" --env "USER=${USER:-spacecache}"
@@ -65,4 +68,4 @@ if [ -n "$jtop" ]; then
     options+=(--volume "$socket:$socket")
 fi
 read -ra extra <<<"${DOCKER_OPTIONS:-}"
-exec docker run "${options[@]}" "${extra[@]}" "$image" "$@"
+exec docker run "${network[@]}" "${options[@]}" "${extra[@]}" "$image" "$@"

@@ -52,7 +52,7 @@ def run_sh(tmp_path, tree):
     program(tmp_path / "bin/jtop", "#!/bin/sh\necho jtop 4.3.2")
     program(tmp_path / "bin/getent", '#!/bin/sh\n[ "$2" = jtop ] && echo jtop:x:1001:robot')
     (work := tmp_path / "my robot").mkdir()
-    env = {"PATH": f"{tmp_path}/bin:{os.defpath}", "HOME": str(tmp_path), "DOCKER_OPTIONS": "--network host"}
+    env = {"PATH": f"{tmp_path}/bin:{os.defpath}", "HOME": str(tmp_path), "DOCKER_OPTIONS": "--ipc host"}
 
     def run(*arguments):
         (work / "calls").write_text("")
@@ -72,7 +72,8 @@ def test_run_builds_once_from_the_sources_and_passes_the_gpu_and_the_engines(run
     dockerfile = calls["build"][calls["build"].index("--file") + 1]
     assert dockerfile.endswith("jetpack7") and {dockerfile, "setup.cfg", "src/spacecache/runtime"} <= set(names)
     assert not [name for name in names if name.startswith((".", "tests")) or "__pycache__" in name]
-    assert calls["run"][-6:] == ["--network", "host", "spacecache:jetpack7", "spacecache", "run", "a b"]
+    assert calls["run"][-6:] == ["--ipc", "host", "spacecache:jetpack7", "spacecache", "run", "a b"]
+    assert calls["build"][1:3] == calls["run"][1:3] == ["--network", "host"]
     assert {"nvidia", f"{tmp_path}/.cache/spacecache-docker:/cache", f"{run_sh.work}:{run_sh.work}"} <= set(
         calls["run"]
     )
@@ -98,14 +99,35 @@ def test_run_refuses_other_machines(run_sh, tree):
     assert (done.returncode, calls) == (1, {}) and "L4T 35.4.1" in done.stderr
 
 
-@pytest.mark.parametrize("numpy_works", [True, False])
-def test_install_holds_torch_and_a_numpy_that_works(tmp_path, numpy_works):
+@pytest.fixture
+def jetpack_python(tmp_path):
+    """The environment of a `python3` that has JetPack's PyTorch, a `venv` that does nothing and a `pip` that prints."""
     program(tmp_path / "python3", f'#!/bin/sh\nexec "{sys.executable}" "$@"')
     program(tmp_path / "pip.py", "import sys; print(open(sys.argv[3]).read(), *sys.argv[4:])")
+    program(tmp_path / "venv.py", "import os; os.mkdir('.venv')")
     program(tmp_path / "torch-2.5.0a0.dist-info/METADATA", "Name: torch\nVersion: 2.5.0a0+872d972e41.nv24.8")
-    outcome = "return type('Tensor', (), {'numpy': list})" if numpy_works else "raise RuntimeError"
-    program(tmp_path / "torch.py", f"def zeros(size): {outcome}")
-    env = {"PATH": f"{tmp_path}:{os.defpath}", "PYTHONPATH": str(tmp_path)}
-    out = subprocess.check_output([FOLDER / "install.sh", "extra"], env=env, cwd=tmp_path, text=True)
-    numpy = f"numpy=={np.__version__}" if numpy_works else "numpy>=1.26,<2"
-    assert out == f"torch==2.5.0a0+872d972e41.nv24.8\n{numpy}\n {CHECKOUT.resolve()}[cuda,onnx,ros] extra\n"
+    return {"PATH": f"{tmp_path}:{os.defpath}", "PYTHONPATH": str(tmp_path)}
+
+
+@pytest.mark.parametrize(
+    ("torch", "numpy"),
+    [
+        ("def zeros(size): return type('Tensor', (), {'numpy': list})", f"numpy=={np.__version__}"),
+        ("def zeros(size): raise RuntimeError('Numpy is not available')", "numpy>=1.26,<2"),
+        ("raise OSError('libcuda.so.1: cannot open shared object file')", "numpy>=1.26,<2"),
+    ],
+)
+def test_install_holds_torch_and_a_numpy_that_works(tmp_path, jetpack_python, torch, numpy):
+    program(tmp_path / "torch.py", torch)
+    out = subprocess.check_output([FOLDER / "install.sh"], env=jetpack_python, cwd=tmp_path, text=True)
+    assert out == f"torch==2.5.0a0+872d972e41.nv24.8\n{numpy}\n {CHECKOUT.resolve()}[cuda,onnx,ros]\n"
+
+
+def test_make_on_a_jetson_names_the_checkout_once_to_each_pip(tmp_path, jetpack_python):
+    """pip takes a folder and its editable form for two packages that conflict."""
+    program(tmp_path / "torch.py", "")
+    program(tmp_path / "setup.cfg", "")
+    program(tmp_path / "Makefile", (CHECKOUT / "Makefile").read_text().replace("/etc/nv_tegra_release", "torch.py"))
+    (tmp_path / "jetson_docker").symlink_to(FOLDER)
+    out = subprocess.check_output(["make", "--silent", ".venv/.dev"], env=jetpack_python, cwd=tmp_path, text=True)
+    assert re.findall(r"(?m)^ (.*)", out) == ["--quiet --editable .[cuda,onnx,ros]", "--quiet --editable .[dev]"]
