@@ -40,8 +40,12 @@ def _examine() -> Iterator[tuple[str, Finding]]:
         yield from _run(subject, check)
     if not setup.has_numpy:
         return
-    from spacecache.scripts import self_checks
-
+    try:
+        from spacecache.scripts import self_checks
+    except (ImportError, ValueError) as error:  # the latter: a package that was compiled for another NumPy
+        fix = "install spacecache again, which brings what it needs; on a Jetson, with jetson_docker/install.sh"
+        yield "Packages", Finding(FAIL, f"one cannot be imported: {error}", fix)
+        return
     yield from _run("Power", lambda: self_checks.power(setup.device))
     yield from _run("Kernels", lambda: self_checks.kernels(setup.device))
     yield from _run("Engines", lambda: self_checks.engines(setup.device))

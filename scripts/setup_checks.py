@@ -42,10 +42,10 @@ class Setup:
         board, python = self._board, f"Python {sys.version.split()[0]}"
         if not board.is_jetson:
             yield Finding(OK, f"not a Jetson; {sysconfig.get_platform()}, {python}")
-        elif board.jetpack is not None and (board.jetpack < 6 or re.match(r"36\.[0-3]\.", board.l4t or "")):
+        elif board.l4t and tuple(map(int, board.l4t.split(".")[:2])) < (36, 4):
             yield Finding(FAIL, f"L4T {board.l4t} is older than JetPack 6.1", "upgrade to JetPack 6.1 or later")
         else:
-            release = f"JetPack {board.jetpack} (L4T {board.l4t}), " if board.l4t else ""
+            release = f"L4T {board.l4t}, " if board.l4t else ""
             yield Finding(OK, f"{board.name or 'Jetson'}, {release}{python}")
 
     def power_mode(self) -> Iterator[Finding]:
@@ -67,6 +67,8 @@ class Setup:
                 warnings.simplefilter("ignore")  # of NumPy, which has its own check
                 torch = import_module("torch")
         except (ImportError, OSError, ValueError) as error:
+            if on_jetson and re.search("libcusparseLt|libopenblas|libmpi", str(error)):
+                fix = "sudo jetson_docker/jetpack6_libraries.sh"
             yield Finding(FAIL, f"cannot be imported: {error}", fix)
             return
         self.has_torch, version = True, torch.__version__
@@ -125,20 +127,12 @@ class Setup:
     def tensorrt(self) -> Iterator[Finding]:
         if self.device != "cuda" and not self._board.is_jetson:
             return
-        if (spec := find_spec("tensorrt")) is None or spec.origin is None:  # the latter: any folder of that name
-            yield self._missing_tensorrt()
-            return
+        from spacecache.engines.tensorrt.library import FULL, import_bindings, is_package
+
         try:
-            version = import_module("tensorrt").__version__
-        except (ImportError, OSError) as error:
-            yield Finding(
-                FAIL, f"does not load: {error}", "use the TensorRT, or the image, that is made for this system"
-            )
-            return
-        if tuple(map(int, version.split(".")[:2])) < (10, 3):
-            yield Finding(FAIL, f"{version} is older than 10.3", "upgrade it; on a Jetson, to JetPack 6.1 or later")
-        else:
-            yield Finding(OK, version)
+            yield Finding(OK, import_bindings(FULL).__version__) if is_package(FULL) else self._missing_tensorrt()
+        except BackendError as error:
+            yield Finding(FAIL, *str(error).rsplit(": ", 1))
 
     def jtop(self) -> Iterator[Finding]:
         if not self._board.is_jetson:
@@ -169,7 +163,7 @@ class Setup:
         patterns = (f"usr/{lib}/python3*/dist-packages/{package}" for lib in ("lib", "local/lib"))
         if not any(any(self._board.root.glob(pattern)) for pattern in patterns):
             return ""
-        if sys.prefix != sys.base_prefix == "/usr":
+        if sys.base_prefix == "/usr" and sys.prefix != "/usr":
             return f"set include-system-site-packages = true in {Path(sys.prefix, 'pyvenv.cfg')}"
         return "make the environment with /usr/bin/python3 -m venv --system-site-packages"
 

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from signal import SIGINT, SIGTERM
 from typing import Any
 
 import torch
@@ -98,15 +99,16 @@ def _progress_monitor(api: Any, on_step: Callable[[str], None], interrupted: thr
 
 @contextmanager
 def _deferred_interrupt() -> Iterator[threading.Event]:
-    """During a build, Ctrl-C would be raised in one of TensorRT's callbacks, which swallow exceptions."""
-    interrupted = threading.Event()
-    if threading.current_thread() is not threading.main_thread():
-        yield interrupted
-        return
-    previous = signal.signal(signal.SIGINT, lambda *_: interrupted.set())
+    """During a build, KeyboardInterrupt would be raised in one of TensorRT's callbacks, which swallow exceptions."""
+    interrupted, raising = threading.Event(), []
+    if threading.current_thread() is threading.main_thread():
+        raising = [kind for kind in (SIGINT, SIGTERM) if signal.getsignal(kind) is signal.default_int_handler]
+    for kind in raising:
+        signal.signal(kind, lambda *_: interrupted.set())
     try:
         yield interrupted
     finally:
-        signal.signal(signal.SIGINT, previous)
+        for kind in raising:
+            signal.signal(kind, signal.default_int_handler)
     if interrupted.is_set():
         raise KeyboardInterrupt

@@ -30,7 +30,7 @@ class TensorRT:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.api: Any = import_module(name)
+        self.api = import_bindings(name)
         self._errors: deque[str] = deque(maxlen=3)
         api, errors = self.api, self._errors
 
@@ -70,22 +70,32 @@ def describe_gpu(device: torch.device) -> tuple[str | None, int | None]:
 
 
 def is_installed() -> bool:
-    return any(map(_is_package, (FULL, RTX)))
+    return any(map(is_package, (FULL, RTX)))
 
 
-def _is_package(name: str) -> bool:
+def is_package(name: str) -> bool:
     """A plain folder of that name on the path is found too, but has no origin."""
     spec = find_spec(name)
     return spec is not None and spec.origin is not None
 
 
+def import_bindings(name: str) -> Any:
+    try:
+        api = import_module(name)
+    except (ImportError, OSError) as error:
+        fix = "use the TensorRT, or the image, that is made for this system"
+        if "libnvdla_compiler" in str(error):  # JetPack 6 often comes without it, and containers take the host's
+            fix = f"on JetPack 6, run `sudo apt install nvidia-l4t-dla-compiler` on the host; else {fix}"
+        raise BackendError(f"{name} is installed but does not load ({error}): {fix}") from error
+    if name == FULL and tuple(map(int, api.__version__.split(".")[:2])) < (10, 3):
+        raise BackendError(f"TensorRT {api.__version__} is older than 10.3: upgrade it; on a Jetson, to JetPack 6.1")
+    return api
+
+
 def find_tensorrt(device: torch.device) -> TensorRT:
-    names = (FULL, RTX) if device.type == "cuda" else (RTX,)
-    for name in filter(_is_package, names):
-        try:
+    for name in (FULL, RTX) if device.type == "cuda" else (RTX,):
+        if is_package(name):
             return _load(name)
-        except (ImportError, OSError) as error:
-            raise BackendError(f"{name} is installed but does not load ({error}): reinstall it") from error
     if device.type != "cuda":
         raise BackendError("TensorRT needs a GPU, and PyTorch sees none; only tensorrt-rtx builds engines without one")
     raise BackendError(

@@ -51,14 +51,6 @@ class Board:
     def is_jetson(self) -> bool:
         return self.l4t is not None or "Jetson" in (self.name or "")
 
-    @property
-    def jetpack(self) -> int | None:
-        """The major version."""
-        if self.l4t is None:
-            return None
-        release = int(self.l4t.partition(".")[0])
-        return 7 if release >= 38 else 6 if release >= 36 else 5 if release >= 34 else 4
-
     def power_modes(self) -> list[PowerMode]:
         lines = re.findall(
             r"^< *POWER_MODEL +ID=(\d+) +NAME=([^ >]+)", read_text(self.root / "etc/nvpmodel.conf"), re.M

@@ -36,7 +36,7 @@ class Monitor:
                 jtop = self._opened.enter_context(closing(Jtop()))
             except BackendError as error:
                 logger.info("Reading power without jtop: %s", error)
-        if self._device.type == "cuda":
+        elif self._device.type == "cuda":
             with suppress(BackendError):
                 self._nvml = self._opened.enter_context(closing(Nvml(self._device)))
         for sensor in (jtop, Ina3221(self.board), self._nvml):

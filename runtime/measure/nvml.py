@@ -45,5 +45,5 @@ class Nvml:
     def _ask(self, name: str, query: Callable[..., int], *arguments: int) -> dict[str, Any]:
         try:
             return {name: query(self._gpu, *arguments)}
-        except pynvml.NVMLError:  # not supported, as is nearly everything on an Orin
+        except pynvml.NVMLError:  # not every GPU supports every query
             return {}

@@ -49,13 +49,29 @@ def test_a_jetson_with_a_cpu_torch_fails_and_the_other_checks_go_on(tree, monkey
         assert words in out
 
 
-def test_a_torch_that_cannot_be_imported_gets_a_fix(tmp_path):
-    (tmp_path / "torch.py").write_text("raise ImportError('libcusparseLt.so.0: cannot open shared object file')")
+@pytest.mark.parametrize("package", ["torch", "filelock"])
+def test_a_package_that_cannot_be_imported_gets_a_fix(tmp_path, package):
+    (tmp_path / f"{package}.py").write_text("raise ImportError('libm.so.6: cannot open shared object file')")
     path = os.pathsep.join([str(tmp_path), str(Path(__file__).parents[2] / "src")])
     command = [sys.executable, "-m", "spacecache", "doctor"]
     run = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
     assert (run.returncode, run.stderr) == (1, "")
-    assert "libcusparseLt" in run.stdout and "fix:" in run.stdout
+    assert "libm.so.6" in run.stdout and "fix:" in run.stdout
+
+
+@pytest.mark.parametrize(
+    ("package", "library", "fix"),
+    [
+        ("torch", "libcusparseLt.so.0", "jetpack6_libraries.sh"),
+        ("tensorrt", "libnvdla_compiler.so", "l4t-dla-compiler"),
+    ],
+)
+def test_the_libraries_that_jetpack_6_lacks_have_their_own_fixes(tree, monkeypatch, package, library, fix):
+    tree.jetson().write(f"site/{package}.py", f"raise ImportError('{library}: cannot open shared object file')")
+    monkeypatch.syspath_prepend(tree.root / "site")
+    monkeypatch.delitem(sys.modules, package, raising=False)
+    finding = only(getattr(Setup(), package)())
+    assert finding.level == FAIL and library in finding.text and fix in finding.fix
 
 
 def test_a_torch_for_other_gpus_is_found_by_running_it(tree, monkeypatch):
@@ -117,7 +133,7 @@ def test_tensorrt_that_is_missing_hidden_or_old(tree, monkeypatch):
     system.base_prefix = "/opt/conda"
     assert "/usr/bin/python3 -m venv --system-site-packages" in only(Setup().tensorrt()).fix
     for version, level in (("8.6.2", FAIL), ("10.16.2.10", OK)):
-        monkeypatch.setitem(sys.modules, "tensorrt", SimpleNamespace(__version__=version, __spec__=sys.__spec__))
+        monkeypatch.setitem(sys.modules, "tensorrt", SimpleNamespace(__version__=version, __spec__=os.__spec__))
         assert only(Setup().tensorrt()).level == level
 
 

@@ -70,7 +70,7 @@ def test_a_machine_without_sensors_reports_nothing():
 def test_the_board_describes_itself(tree):
     tree.jetson(mode=2)
     board = Board()
-    assert (board.name, board.l4t, board.jetpack) == ("NVIDIA Jetson agx", "36.4.3", 6)
+    assert (board.name, board.l4t) == ("NVIDIA Jetson agx", "36.4.3")
     assert board.power_mode() == PowerMode(2, "MODE_30W")
     assert board.state() == State(
         {"cpu-thermal": 48.5, "gpu-thermal": 51}, {"cpu": 2201.6, "gpu": 1300.5}, {"devfreq-17000000.gpu": False}, 7
@@ -99,6 +99,13 @@ def test_nvml_serves_a_discrete_gpu_and_leaves_out_what_it_lacks(monkeypatch):
     monkeypatch.setattr(pynvml, "nvmlInit", unsupported)
     with Monitor(torch.device("cuda")) as monitor:
         assert monitor.sensor is None
+
+
+def test_nvml_is_left_alone_on_a_jetson(tree, monkeypatch):
+    tree.jetson()
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: 1 / 0)
+    with Monitor(torch.device("cuda")) as monitor:
+        assert monitor.sensor.name == "ina3221"
 
 
 def test_energy_is_an_integral_over_the_spans_alone():

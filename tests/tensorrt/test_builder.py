@@ -45,11 +45,12 @@ def test_a_failure_carries_tensorrts_reason(tensorrt, tmp_path):
         build_from_onnx(tensorrt, graph, impossible, tmp_path / "timings", lambda step: None)
 
 
-def test_ctrl_c_stops_a_build(tensorrt, tmp_path):
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+@pytest.mark.parametrize("kind", [signal.SIGINT, signal.SIGTERM])
+def test_ctrl_c_and_docker_stop_end_a_build(tensorrt, tmp_path, kind):
+    previous = signal.signal(kind, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
-        build_from_onnx(tensorrt, *exported(), tmp_path / "timings", lambda step: signal.raise_signal(signal.SIGINT))
-    assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
+        build_from_onnx(tensorrt, *exported(), tmp_path / "timings", lambda step: signal.raise_signal(kind))
+    assert signal.signal(kind, previous) is signal.default_int_handler
     assert not list(tmp_path.iterdir())
 
 

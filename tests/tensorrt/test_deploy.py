@@ -51,7 +51,7 @@ def test_engines_stand_in_for_the_run_and_hand_back_what_is_outside_their_profil
     network, backend = deploy(model, backend="tensorrt")
     (site,), unit = find_runs(model.network), network.stages[1].blocks.units[0]
     assert backend.name == "tensorrt"
-    caplog.set_level(logging.INFO)
+    caplog.set_level(logging.INFO, "spacecache")
     for misses, hits, on_engine in [
         (1, 0, 1),
         (16, 0, 1),
@@ -129,7 +129,7 @@ def test_engines_that_do_not_fit_are_never_loaded(machine, store, monkeypatch, c
         monkeypatch.setattr(machine.api, "__version__", "99")
     elif change == "file":
         store.engine_path(engines[0].name).write_bytes(b"half")
-    caplog.set_level(logging.INFO)
+    caplog.set_level(logging.INFO, "spacecache")
     loaded, (network, backend) = len(machine.contexts), deploy(model)
     assert (backend.name, type(network.stages[1].blocks.units[0])) == ("cuda", AttentionRun)
     assert ["spacecache build" in line for line in caplog.messages] == [True]
