@@ -95,5 +95,4 @@ class Scorer:
 
 
 def _plain(name: str) -> str:
-    """Pointcept's configs misspell one of ScanNet's classes."""
-    return re.sub(r"[\s_-]", "", name.lower()).replace("refridgerator", "refrigerator")
+    return re.sub(r"[\s_-]", "", name.lower())

@@ -124,6 +124,8 @@ def _preprocessing(data: Section, release: Release, family: str) -> Preprocessin
         found = replace(found, **_effect(step, found, release))
     if not found.features or not 0 < found.grid_size < math.inf:
         raise InputError(f"{dataset.name} needs a GridSample with a positive grid_size and a Collect with feat_keys.")
+    if not dataset.get("if_color", bool, True) and "color" not in found.blank:
+        found = replace(found, blank=("color", *found.blank))
     if family == UTONIA:
         found = replace(found, optional=("color", "normal"), vehicle_frame=not found.centred)
         if "Waymo" in dataset.get("type", str, ""):

@@ -30,7 +30,8 @@ def download(preset: Preset) -> list[Path]:
 
 
 def _advice(preset: Preset, error: Exception) -> str:
-    cause = str(error).strip().partition("\n")[0] or type(error).__name__
+    # The library turns a refusal, a server's fault and a missing network into the same words; the cause has the truth.
+    cause = str(error.__cause__ or error).strip().partition("\n")[0] or type(error).__name__
     return (
         f"Could not download {preset.spec.name}: {cause}\n"
         f"On a machine that reaches Hugging Face, run\n"

@@ -167,6 +167,14 @@ def test_colour_that_is_raw_or_always_dropped(describe):
     config = with_steps(drop, {"type": "GridSample"}, {"type": "Collect", "feat_keys": ("color", "normal")})
     expected = Preprocessing(("color", "normal"), 0.05, color_range=(0, 255), blank=("color",))
     assert describe(config).preprocessing == expected
+    config["data"]["val"] |= {"if_color": False, "transform": config["data"]["val"]["transform"][1:]}
+    assert describe(config).preprocessing == expected
+
+
+def test_scannets_misspelt_class_is_corrected(describe):
+    config = make_config()
+    config["data"]["names"] = ["wall", "refridgerator", "sink"]
+    assert describe(config).class_names == ("wall", "refrigerator", "sink")
 
 
 def test_the_test_split_serves_when_there_is_no_val(describe):

@@ -77,11 +77,11 @@ def test_a_file_in_the_cache_is_known_by_its_path(hub, tmp_path):
     assert all(load_model(path).spec.name == DEFAULT_MODEL for path in (file, *file.parents[:3]))
 
 
-@pytest.mark.parametrize("status", [401, 404])
+@pytest.mark.parametrize("status", [401, 403, 404])
 def test_a_failed_download_says_what_to_do_and_can_be_retried(hub, status):
     hub.status = status
     with pytest.raises(
-        InputError, match=rf"(?s)Could not download.*hf download prs-eth/LitePT.*--preset {DEFAULT_MODEL}"
+        InputError, match=rf"(?s)Could not download[^\n]*{status}.*hf download prs-eth/LitePT.*--preset {DEFAULT_MODEL}"
     ):
         load_model()
     hub.status = 200
