@@ -1,7 +1,6 @@
 """Exports a model's attention runs, builds their TensorRT engines, and says how each did on this device."""
 
 import argparse
-import os
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING
 from tqdm import tqdm
 
 from spacecache.engines.errors import BackendError, InputError, SpacecacheError
-from spacecache.scripts.model_options import add_model_arguments, model_from_arguments
+from spacecache.scripts.model_options import add_model_arguments, model_from_arguments, model_source
 from spacecache.scripts.stream_options import add_stream_arguments, open_from_arguments
 
 if TYPE_CHECKING:
@@ -55,12 +54,13 @@ def main(args: argparse.Namespace) -> int:
 def _build(args: argparse.Namespace, store: "Store", backend: "Backend") -> bool:
     from spacecache.runtime.model.engine_build import EngineBuild
     from spacecache.runtime.model.engine_plan import Plan, Recipe
-    from spacecache.runtime.model.presets import DEFAULT_MODEL, PRESETS
+    from spacecache.runtime.model.loading import absolute_path
+    from spacecache.runtime.model.presets import PRESETS
 
-    model = model_from_arguments(args)
-    source = args.model or args.preset or DEFAULT_MODEL
-    source = source if source in PRESETS else os.path.abspath(Path(source).expanduser())  # noqa: PTH100
-    recipe = Recipe(source, args.preset, args.frontend, args.precision)
+    model, source = model_from_arguments(args), model_source(args)
+    recipe = Recipe(
+        source if source in PRESETS else str(absolute_path(source)), args.preset, args.frontend, args.precision
+    )
     if args.streams:
         recipe = _calibrate(args, model, recipe, backend)
     with store.locked():

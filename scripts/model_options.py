@@ -42,11 +42,16 @@ def add_reuse_arguments(parser: argparse.ArgumentParser) -> None:
     add("--cache-mb", type=float, metavar="MB", help="the most that cached features may take (default: 1024)")
 
 
-def model_from_arguments(args: argparse.Namespace) -> "Model":
-    from spacecache.runtime.model.loading import load_model
+def model_source(args: argparse.Namespace) -> str:
     from spacecache.runtime.model.presets import DEFAULT_MODEL
 
-    return load_model((args.preset or DEFAULT_MODEL) if args.model is None else args.model, args.preset)
+    return str((args.preset or DEFAULT_MODEL) if args.model is None else args.model)
+
+
+def model_from_arguments(args: argparse.Namespace) -> "Model":
+    from spacecache.runtime.model.loading import load_model
+
+    return load_model(model_source(args), args.preset)
 
 
 def settings_from_arguments(args: argparse.Namespace) -> ReuseSettings:

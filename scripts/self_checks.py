@@ -79,14 +79,14 @@ def _recheck(store: Store, recipe_path: Path, current: set[str], device: str) ->
     if plan.recipe_path != recipe_path:
         yield Finding(WARN, f"{recipe.model} has other weights than its engines", _REBUILD)
         return
-    forms, ranges, errors = plan.forms(recipe), recipe.ranges if recipe.precision == "int8" else None, []
+    forms, errors = plan.forms(recipe), []
     if missing := set(map(plan.name, forms)) - set(store.names()):
         yield Finding(WARN, f"{len(missing)} of {recipe.model} are missing", _REBUILD)
     for form, profile in forms.items():
         if (name := plan.name(form)) not in current:
             continue
         executor = Executor(tensorrt, store.engine_path(name).read_bytes(), Workspace(backend.device))
-        verdict = check_engine(executor, form, profile, ranges, backend)
+        verdict = check_engine(executor, form, profile, recipe.int8_ranges(form.site), backend)
         if verdict.passed:
             errors.append(verdict.error)
         else:

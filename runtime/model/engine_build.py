@@ -45,7 +45,7 @@ class EngineBuild:
             self.store.remove(name)
 
     def export(self, form: Form) -> bytes:
-        module = FlatRun(form, torch.half, self._ranges(form))
+        module = FlatRun(form, torch.half, self.recipe.int8_ranges(form.site))
         onnx = export_onnx(module, form.example(torch.half), form.signature(self.forms[form], torch.half))
         self.store.write_file(self.store.onnx_path(self.plan.name(form)), onnx)
         return onnx
@@ -87,7 +87,7 @@ class EngineBuild:
                 raise
             return replace(engine, reason=str(error))  # it builds on any machine, and loads on few
         try:
-            verdict = check_engine(executor, form, self.forms[form], self._ranges(form), self.backend)
+            verdict = check_engine(executor, form, self.forms[form], self.recipe.int8_ranges(form.site), self.backend)
         except torch.cuda.OutOfMemoryError as error:
             most = form.counts(self.forms[form])[2]
             raise BackendError(
@@ -96,17 +96,12 @@ class EngineBuild:
         self.store.write_record(engine.name, replace(engine.record, verdict=verdict))
         return self.store.read(engine.name, engine.record.platform)[0]
 
-    def _ranges(self, form: Form) -> dict[str, float] | None:
-        if self.recipe.precision != "int8":
-            return None
-        return {name: self.recipe.ranges[name] for name in form.site.linear_layers if name in self.recipe.ranges}
-
     def _design(self, form: Form) -> Design:
         return Design(
             weights=self.plan.weights,
             graph=graph_digest(),
             frontend=self.recipe.frontend,
             precision=self.recipe.precision,
-            calibration=digest(repr(self._ranges(form)).encode()),
+            calibration=digest(repr(self.recipe.int8_ranges(form.site)).encode()),
             profile=digest(repr(form.signature(self.forms[form], torch.half).profile).encode()),
         )

@@ -24,7 +24,7 @@ _TIMED_ROUNDS = 7
 
 @torch.no_grad()
 def check_engine(
-    executor: Executor, form: Form, profile: TokenProfile, ranges: Mapping[str, float] | None, backend: Backend
+    executor: Executor, form: Form, profile: TokenProfile, ranges: Mapping[str, float], backend: Backend
 ) -> Verdict:
     device = backend.device
     exact, half = (copy_run(form.site, device, dtype, TorchKernels(), ranges) for dtype in (torch.float, torch.half))

@@ -14,7 +14,7 @@ from spacecache.engines.errors import InputError
 from spacecache.engines.tensorrt import builder, export, kernels
 from spacecache.engines.tensorrt.store import Store, digest
 from spacecache.runtime.model import attention, flat_run, layers
-from spacecache.runtime.model.flat_run import Form, TokenProfile, find_runs
+from spacecache.runtime.model.flat_run import Form, Site, TokenProfile, find_runs
 from spacecache.runtime.model.model import Model
 from spacecache.runtime.model.network import Network
 from spacecache.runtime.model.spec import Preprocessing
@@ -32,6 +32,11 @@ class Recipe:
     # From the user's streams: by stage, and the largest input of each linear layer that INT8 represents.
     profiles: dict[str, TokenProfile] = field(default_factory=dict)
     ranges: dict[str, float] = field(default_factory=dict)
+
+    def int8_ranges(self, site: Site) -> dict[str, float]:
+        """Of the run's linear layers that compute in INT8."""
+        measured = self.ranges if self.precision == "int8" else {}
+        return {name: measured[name] for name in site.linear_layers if name in measured}
 
     def encode(self) -> bytes:
         profiles = {stage: profile._asdict() for stage, profile in self.profiles.items()}

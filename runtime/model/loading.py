@@ -42,11 +42,15 @@ def load_model(source: str | os.PathLike[str] = DEFAULT_MODEL, preset: str | Non
         if preset not in (None, source):
             raise InputError(f"{source} is a preset already, so --preset {preset} has nothing to describe.")
         return _demo(DEMO_WEIGHTS) if source == DEMO.name else _load_published(PRESETS[source])
-    # Not resolved: the Hugging Face cache links file names to nameless blobs.
-    path = Path(os.path.abspath(Path(source).expanduser()))  # noqa: PTH100
+    path = absolute_path(source)
     if not source or not path.exists():
         raise InputError(f"'{source}' is no file, folder or preset. The presets are {', '.join(PRESETS)}.")
     return _load_path(path.parent if path.name == "config.py" else path, chosen)
+
+
+def absolute_path(source: str | os.PathLike[str]) -> Path:
+    """Links stay as they are: the Hugging Face cache links file names to nameless blobs."""
+    return Path(os.path.abspath(Path(source).expanduser()))  # noqa: PTH100
 
 
 def _load_published(preset: Preset) -> Model:
