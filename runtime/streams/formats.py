@@ -18,7 +18,7 @@ from spacecache.runtime.streams.listing import Folder
 from spacecache.runtime.streams.mesh import MeshNormals
 from spacecache.runtime.streams.nuscenes import open_nuscenes
 from spacecache.runtime.streams.options import Options
-from spacecache.runtime.streams.pose_check import check_poses, corrected
+from spacecache.runtime.streams.pose_check import PAIR_SECONDS, check_poses, corrected
 from spacecache.runtime.streams.rgbd_folders import open_flat, open_subfolders
 from spacecache.runtime.streams.ros.bag import BAG_SUFFIXES, open_bag, open_bag_folder
 from spacecache.runtime.streams.scan_folders import open_scan, open_scans
@@ -43,7 +43,6 @@ _FORMATS = (
     "a nuScenes root, a Waymo segment, a ROS 2 bag, or .ply, .pcd, .npy or .bin clouds"
 )
 _PROBED_PAIRS = 5
-_PAIR_SECONDS = 0.5
 
 logger = logging.getLogger(__name__)
 
@@ -133,7 +132,7 @@ def _probe(source: Source, options: Options, correct: Step) -> list[list[Frame]]
     for tries in (_PROBED_PAIRS, 10 * _PROBED_PAIRS):
         pairs: list[list[Frame]] = []
         for first in np.unique(np.linspace(0, last, tries, endpoint=False).astype(int)).tolist():
-            second = min(last, int(np.searchsorted(times, times[first] + _PAIR_SECONDS)))
+            second = min(last, int(np.searchsorted(times, times[first] + PAIR_SECONDS)))
             if len(pairs) < _PROBED_PAIRS and (pair := list(filter(None, map(usable, sorted({first, second}))))):
                 pairs.append(pair)
         if pairs:

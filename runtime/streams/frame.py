@@ -2,15 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from spacecache.runtime.streams import checks
-from spacecache.runtime.streams.checks import MAX_IMAGE_SIDE as MAX_IMAGE_SIDE
-from spacecache.runtime.streams.checks import MAX_POINTS as MAX_POINTS
-from spacecache.runtime.streams.checks import MAX_POSITION as MAX_POSITION
-from spacecache.runtime.streams.checks import MAX_RANGE as MAX_RANGE
 
 NO_LABEL = 255
 
@@ -34,7 +31,7 @@ class DepthImage:
         fx, fy, cx, cy = self.intrinsics
         z = self.depth[::step, ::step]
         v, u = np.ogrid[: self.depth.shape[0] : step, : self.depth.shape[1] : step]
-        return np.stack([(u - cx) / fx * z, (v - cy) / fy * z, z], -1).astype(np.float32)
+        return np.stack([((u - cx) / fx).astype(np.float32) * z, ((v - cy) / fy).astype(np.float32) * z, z], -1)
 
     def thinned(self, count: int) -> NDArray[np.float32]:
         """About `count` of the valid points, spread over the image."""
@@ -57,8 +54,10 @@ class Cloud:
 
     def thinned(self, count: int) -> NDArray[np.float32]:
         """At most `count` of the valid points. Every Nth would keep only a few of a LiDAR's rings."""
-        points = self.points[self.valid]
-        return points[np.random.default_rng(0).choice(len(points), min(count, len(points)), replace=False)]
+        rows = np.flatnonzero(self.valid)
+        if len(rows) > count:
+            rows = np.random.default_rng(0).choice(rows, count, replace=False, shuffle=False)
+        return self.points.take(rows, 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +72,7 @@ class Frame:
     moving: NDArray[np.bool_] | None = None  # `shape`; the truth marks these points as moving
     mounting: NDArray[np.float64] | None = None  # (4, 4) sensor to vehicle, where the two differ and it is known
     problem: str | None = None  # why the frame cannot be labelled; it is then skipped and counted
+    pose_checked: bool = False  # its stream answers for the pose, so a PoseWatcher need not
 
     @property
     def lost(self) -> bool:
@@ -162,6 +162,17 @@ class Frame:
             None if mounting is None else checks.pose(mounting),
             _pose_problem(matrix) or (None if sensor.valid.any() else "no valid points"),
         )
+
+
+def pixels(
+    points: NDArray[Any], intrinsics: Sequence[float], shape: Sequence[int]
+) -> tuple[NDArray[np.intp], NDArray[np.intp], NDArray[np.bool_]]:
+    """The row and column at which a camera sees each of (..., 3) points, and whether it does; else both are 0."""
+    (fx, fy, cx, cy), (x, y, z) = intrinsics, np.moveaxis(points, -1, 0)
+    with np.errstate(all="ignore"):
+        columns, rows = np.rint(x / z * fx + cx), np.rint(y / z * fy + cy)
+    seen = (z > 0) & (columns >= 0) & (columns < shape[1]) & (rows >= 0) & (rows < shape[0])
+    return np.where(seen, rows, 0).astype(np.intp), np.where(seen, columns, 0).astype(np.intp), seen
 
 
 def _pose_problem(pose: NDArray[np.float64] | None) -> str | None:

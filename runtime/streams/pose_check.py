@@ -1,33 +1,40 @@
-"""Do the poses fit the data? Under the right ones, two nearby frames' surfaces coincide.
+"""Do the poses fit the data, or does a known mistake explain it better?
 
 Wrong poses would fetch cached features from the wrong places, and nothing later would notice.
 """
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
-from scipy.spatial import KDTree
 
 from spacecache.engines.errors import InputError
 from spacecache.runtime.streams.frame import DepthImage, Frame
+from spacecache.runtime.streams.overlap import Fix, Floats, Overlap
 
-Pose = NDArray[np.float64]
-Fix = Callable[[Pose], Pose]
+Pair = tuple[Frame, Frame]
 
-# By how much more overlap a correction must win.
-_MARGIN = 0.12
+# Long enough for a sensor to move, and short enough for its views to overlap.
+PAIR_SECONDS = 0.5
 # A sensor that stands still keeps more than this in view, even with people and traffic passing.
-_STILL_OVERLAP = 0.6
+STILL_OVERLAP = 0.6
+# Where frames overlap by x as given, a correction must reach the first plus x times the second. Jittery poses
+# fit badly under every reading, and then one may win a little by chance.
+_LEAST_CORRECTED, _GAIN = 0.35, 0.67
 _TOP_SPEED = 60.0  # metres per second
 
 logger = logging.getLogger(__name__)
 
 
-def _scaled(pose: Pose, factor: float) -> Pose:
+class Fault(NamedTuple):
+    evidence: str
+    remedy: str | None = None  # on the command line; None when the cause is not known
+
+
+def _scaled(pose: Floats, factor: float) -> Floats:
     pose = pose.copy()
     pose[:3, 3] *= factor
     return pose
@@ -36,12 +43,13 @@ def _scaled(pose: Pose, factor: float) -> Pose:
 # What poses can be by mistake: how to describe that, and how to put it right.
 _MISTAKES: dict[str, tuple[str, Fix]] = {
     "inverted": ("inverted (world to sensor)", lambda pose: np.linalg.inv(pose).astype(np.float64)),
-    "millimetres": ("in millimetres", lambda pose: _scaled(pose, 1e-3)),
-    "centimetres": ("in centimetres", lambda pose: _scaled(pose, 1e-2)),
+    "millimetres": ("in millimetres", partial(_scaled, factor=1e-3)),
+    "centimetres": ("in centimetres", partial(_scaled, factor=1e-2)),
     "opengl": ("for OpenGL's camera axes (y up, z backwards)", lambda pose: pose * (1, -1, -1, 1)),
 }
-# Depth in the wrong unit disagrees with the poses in scale: TUM's unit for millimetres, the reverse, and 0.1 mm.
-_DEPTH_MIX_UPS = ((5000, 1000), (1000, 5000), (1000, 10000))
+# Depth in the wrong unit disagrees with the poses in scale. Assumed and actual units per metre: 5000 is TUM's,
+# 4000 the RealSense L515's and 10000 the D405's.
+_DEPTH_MIX_UPS = ((5000, 1000), (1000, 100), (1000, 4000), (1000, 5000), (1000, 10000))
 
 
 def corrected(frame: Frame, poses_are: str | None) -> Frame:
@@ -50,98 +58,71 @@ def corrected(frame: Frame, poses_are: str | None) -> Frame:
     return replace(frame, pose=_MISTAKES[poses_are][1](frame.pose))
 
 
-class _Surface:
-    def __init__(self, frame: Frame) -> None:
-        assert frame.pose is not None
-        self.pose = frame.pose
-        self.points = frame.sensor.thinned(400)
-        self.tolerance = 0.02 + 0.015 * np.linalg.norm(self.points, axis=1)
-        self.tree = KDTree(frame.sensor.thinned(8000 if isinstance(frame.sensor, DepthImage) else 30000))
-
-    def share_on(self, other: "_Surface", fix: Fix) -> float:
-        motion = np.linalg.solve(fix(other.pose), fix(self.pose))
-        moved = self.points @ motion[:3, :3].T + motion[:3, 3]
-        distances, _ = other.tree.query(moved, distance_upper_bound=self.tolerance.max())
-        return float((distances < self.tolerance).mean())
+def check_poses(name: str, pairs: Sequence[Pair]) -> None:
+    """Raises for a fault whose cause is known, and warns of any other."""
+    fault = find_fault(pairs) if pairs else None
+    if fault and fault.remedy:
+        raise InputError(
+            f"{name}: {fault.evidence}; {fault.remedy}, or pass --poses-are correct to take the stream as it is"
+        )
+    if fault:
+        logger.warning("%s: %s. They must be sensor to world (not inverted), in metres", name, fault.evidence)
 
 
-class _Overlap:
-    """The share of each frame's points that lie on its partner's surfaces, once `fix` is applied to the poses."""
-
-    def __init__(self, frames: Sequence[tuple[Frame, Frame]]) -> None:
-        pairs = [(_Surface(first), _Surface(second)) for first, second in frames]
-        self.pairs = [pair for pair in pairs if all(len(surface.points) >= 80 for surface in pair)]
-
-    def __call__(self, fix: Fix = lambda pose: pose) -> float:
-        """Too few points are no evidence against a pose."""
-        return float(np.mean([(a.share_on(b, fix) + b.share_on(a, fix)) / 2 for a, b in self.pairs] or [1]))
-
-
-def check_poses(name: str, frames: Sequence[tuple[Frame, Frame]]) -> None:
-    """Raises when the poses are frozen, or when a known mistake explains these pairs of frames far better."""
-    if not frames:
-        return
-    start = frames[0][0]
-    if all(_same_pose(frame, start) for pair in frames for frame in pair):
-        if (given := _Overlap([(start, later) for _, later in frames[len(frames) // 2 :]])()) < _STILL_OVERLAP:
-            raise InputError(
-                f"{name}: the poses are frozen while the view changes (frames overlap by {given:.0%}); pass "
-                "--poses-are unusable to run without them, or --poses-are correct if the sensor stands still"
-            )
-        return
-    overlap = _Overlap(frames)
+def find_fault(pairs: Sequence[Pair]) -> Fault | None:
+    start = pairs[0][0]
+    if all(np.array_equal(_pose(frame), _pose(start)) for pair in pairs for frame in pair):
+        given = Overlap([(start, later) for _, later in pairs[len(pairs) // 2 :]])(roughly=True)
+        evidence = f"the poses are frozen while the view changes (frames overlap by {given:.0%})"
+        return Fault(evidence, "pass --poses-are unusable to run without them") if given < STILL_OVERLAP else None
+    overlap = Overlap(pairs)
     given = overlap()
-    if given > 1 - _MARGIN:
-        return
-    explanations = [
-        (overlap(fix), f"the poses seem to be {what}", f"pass --poses-are {mistake}")
-        for mistake, (what, fix) in _MISTAKES.items()
-    ]
-    if isinstance(start.sensor, DepthImage):
-        for assumed, actual in _DEPTH_MIX_UPS:
-            cause = f"the depth seems to have {actual / assumed:g} times as many units per metre as assumed"
-            remedy = f"set --depth-scale ({actual} if it is {assumed} now)"
-            explanations.append((overlap(partial(_scaled, factor=actual / assumed)), cause, remedy))
-    score, cause, remedy = max(explanations)
+    needed = _LEAST_CORRECTED + _GAIN * given
+    if needed > 1:
+        return None
+    score, cause, remedy = max((overlap(fix), cause, remedy) for fix, cause, remedy in _explanations(start))
     # Along a bare wall, less motion always fits better. So a correction must also beat leaving the motion out,
     # unless the motion as given is impossible.
     still = max(overlap(lambda _: np.eye(4)), overlap(partial(_scaled, factor=0)))
-    impossible = np.median([_speed(*pair) for pair in frames]) > _TOP_SPEED
-    if score > max(0.4, given + _MARGIN) and (impossible or score > still + 0.02):
-        raise InputError(
-            f"{name}: {cause}: nearby frames overlap by {given:.0%} as given, and by {score:.0%} when read that way; "
-            f"{remedy}, or pass --poses-are correct to take the stream as it is"
+    impossible = np.median([_speed(*pair) for pair in pairs]) > _TOP_SPEED
+    if score > needed and (impossible or score > still + 0.02):
+        return Fault(
+            f"{cause}: nearby frames overlap by {given:.0%} as given, and by {score:.0%} read that way", remedy
         )
+    given = overlap(roughly=True)
     if given < 0.1 or still > given + 0.3:
-        logger.warning(
-            "%s: nearby frames overlap by only %.0f%%. Unless the sensor moves that fast, the poses are wrong: "
-            "they must be sensor to world, in metres (not millimetres, not inverted)", name, 100 * given,
-        )  # fmt: skip
+        return Fault(
+            f"nearby frames overlap by only {given:.0%}: unless the sensor moves that fast, the poses are wrong"
+        )
+    return None
 
 
-def watch_for_freezing(frames: Iterable[Frame]) -> Iterator[Frame]:
-    """Passes frames on, and warns when a tracker repeats its last pose while the view changes."""
-    anchor, repeats = None, 0
-    for frame in frames:
-        if frame.pose is not None and not frame.problem:
-            if anchor is None or not _same_pose(frame, anchor):
-                anchor, repeats = frame, 0
-            else:
-                repeats += 1
-                # Looking only at repeats 2, 4, 8 and so on keeps this free for a sensor that does stand still.
-                due = repeats > 1 and repeats.bit_count() == 1
-                if due and _Overlap([(anchor, frame)])() < _STILL_OVERLAP:
-                    logger.warning(
-                        "the pose is frozen from frame %s to %s while the view changes", anchor.name, frame.name
-                    )
-        yield frame
+def _explanations(frame: Frame) -> list[tuple[Fix, str, str]]:
+    """Each is a correction of the poses, the cause that it stands for, and the remedy."""
+    of_poses = [
+        (fix, f"the poses seem to be {what}", f"pass --poses-are {mistake}")
+        for mistake, (what, fix) in _MISTAKES.items()
+    ]
+    of_depth = [
+        (
+            partial(_scaled, factor=actual / assumed),
+            f"the depth seems to have {actual / assumed:g} times as many units per metre as assumed",
+            f"set --depth-scale ({actual} if it is {assumed} now)",
+        )
+        for assumed, actual in _DEPTH_MIX_UPS
+    ]
+    return [*of_poses, *of_depth] if isinstance(frame.sensor, DepthImage) else of_poses
 
 
-def _same_pose(first: Frame, second: Frame) -> bool:
-    return first.pose is not None and second.pose is not None and np.array_equal(first.pose, second.pose)
+def seconds_between(first: Frame, second: Frame) -> float:
+    return (second.timestamp or 0) - (first.timestamp or 0)
+
+
+def _pose(frame: Frame) -> Floats:
+    assert frame.pose is not None
+    return frame.pose
 
 
 def _speed(first: Frame, second: Frame) -> float:
-    assert first.pose is not None and second.pose is not None
-    seconds = (second.timestamp or 0) - (first.timestamp or 0)
-    return float(np.linalg.norm((second.pose - first.pose)[:3, 3]) / seconds) if seconds > 0 else 0
+    seconds = seconds_between(first, second)
+    return float(np.linalg.norm((_pose(second) - _pose(first))[:3, 3]) / seconds) if seconds > 0 else 0

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from spacecache.runtime.streams.decoding import read_color, read_values, reading
-from spacecache.runtime.streams.frame import DepthImage, Frame
+from spacecache.runtime.streams.frame import DepthImage, Frame, pixels
 
 INTRINSICS_FILES = ("intrinsic_depth.txt", "intrinsics_depth.txt", "camera-intrinsics.txt", "intrinsics.txt")
 
@@ -44,10 +44,9 @@ def without_color(frame: Frame) -> Frame:
 def registered(frame: Frame, color: NDArray[Any], lens: tuple[float, ...], to_color: NDArray[np.float64]) -> Frame:
     """With colour from a separate camera. Readings outside its view are dropped, as drivers drop them in aligning."""
     assert isinstance(frame.sensor, DepthImage)
-    x, y, z = np.moveaxis(frame.sensor.sample() @ to_color[:3, :3].T + to_color[:3, 3], -1, 0)
-    fx, fy, cx, cy = lens
-    with np.errstate(all="ignore"):
-        u, v = np.rint(x / z * fx + cx), np.rint(y / z * fy + cy)
-    seen = (z > 0) & (u >= 0) & (u < color.shape[1]) & (v >= 0) & (v < color.shape[0])
-    picked = color[np.where(seen, v, 0).astype(np.intp), np.where(seen, u, 0).astype(np.intp)]
-    return Frame.from_rgbd(frame.sensor.depth * seen, picked, frame.sensor.intrinsics, frame.pose)
+    motion = to_color.astype(np.float32)
+    points = (motion[:3, :3] @ frame.sensor.sample().reshape(-1, 3).T + motion[:3, 3:]).T
+    rows, columns, seen = pixels(points, lens, color.shape)
+    picked = color.reshape(color.shape[0] * color.shape[1], -1).take(rows * color.shape[1] + columns, 0)
+    depth = frame.sensor.depth * seen.reshape(frame.shape)
+    return Frame.from_rgbd(depth, picked.reshape(*frame.shape, -1), frame.sensor.intrinsics, frame.pose)

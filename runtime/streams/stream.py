@@ -3,13 +3,12 @@
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
 from dataclasses import replace
 
 from spacecache.engines.errors import InputError
 from spacecache.runtime.streams.frame import Frame
 from spacecache.runtime.streams.options import Options
-from spacecache.runtime.streams.pose_check import watch_for_freezing
+from spacecache.runtime.streams.pose_watch import FreezeWatcher
 from spacecache.runtime.streams.source import Source
 
 # Decoders release the interpreter's lock, and one alone is barely faster than the network on a GPU.
@@ -38,25 +37,24 @@ class Stream:
         position = self._positions[index]
         name = self._source.frame_names[position]
         try:
-            frame = replace(self._source.read(position), name=name, timestamp=float(self._times[position]))
+            frame = self._source.read(position)
         except InputError as error:
             raise InputError(f"frame {name}: {error}") from error
+        frame = replace(frame, name=name, timestamp=float(self._times[position]), pose_checked=True)
         for step in self._steps:
             frame = step(frame)
         return frame
 
     def __iter__(self) -> Generator[Frame, None, None]:
-        with closing(self._decoded()) as frames:
-            yield from watch_for_freezing(frames)
-
-    def _decoded(self) -> Generator[Frame, None, None]:
-        pool = ThreadPoolExecutor(_WORKERS, "spacecache-decode")
+        pool, freezes = ThreadPoolExecutor(_WORKERS, "spacecache-decode"), FreezeWatcher()
         ahead: deque[Future[Frame]] = deque()
         try:
             for index in range(len(self)):
                 while len(ahead) < min(_FRAMES_AHEAD, len(self) - index):
                     ahead.append(pool.submit(self.__getitem__, index + len(ahead)))
-                yield ahead.popleft().result()
+                frame = ahead.popleft().result()
+                freezes.see(frame)
+                yield frame
         finally:
             pool.shutdown(cancel_futures=True)
         if self._damage:

@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from spacecache.engines.errors import InputError
-from spacecache.runtime.streams.frame import MAX_IMAGE_SIDE, MAX_POINTS, MAX_RANGE, Frame
+from spacecache.runtime.streams.checks import MAX_IMAGE_SIDE, MAX_POINTS, MAX_RANGE
+from spacecache.runtime.streams.frame import Frame
 
 K = (10.0, 11.0, 3.5, 2.5)
 MATRIX = np.array([[10, 0, 3.5], [0, 11, 2.5], [0, 0, 1]])

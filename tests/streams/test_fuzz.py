@@ -11,8 +11,9 @@ from room_files import encode, room_views, write_folder, write_sens
 from scipy.spatial.transform import Rotation
 
 from spacecache.engines.errors import InputError
+from spacecache.runtime.streams.checks import MAX_RANGE
 from spacecache.runtime.streams.formats import open_stream
-from spacecache.runtime.streams.frame import MAX_RANGE, DepthImage
+from spacecache.runtime.streams.frame import DepthImage
 from spacecache.runtime.streams.ros import messages
 from spacecache.runtime.streams.text import read_matrix
 

@@ -73,13 +73,15 @@ def test_a_mistake_is_named_and_its_option_undoes_it(scene, mistake, change):
     np.testing.assert_allclose(open_stream(scene, poses_are="correct")[1].pose[:3], change(VIEWS[10].pose)[:3])
 
 
-@pytest.mark.parametrize("unit", [5000, 10000])
-def test_depth_in_another_unit_disagrees_with_the_poses(scene, unit):
-    for index, view in VIEWS.items():
+@pytest.mark.parametrize("unit", [4000, 5000, 10000])
+@pytest.mark.parametrize("seed", [3, 4, 8])
+def test_depth_in_another_unit_disagrees_with_the_poses(tmp_path, seed, unit):
+    scene, views = write_folder(tmp_path, seed=seed, frames=8), room_views(seed=seed, frames=8)
+    for index, view in views.items():
         Image.fromarray(np.uint16(view.depth * (unit / 1000))).save(scene / f"depth/{index}.png")
     with pytest.raises(InputError, match=rf"--depth-scale \({unit} "):
         open_stream(scene)
-    np.testing.assert_allclose(open_stream(scene, depth_scale=unit)[0].sensor.depth, VIEWS[0].depth / 1000, atol=1e-6)
+    np.testing.assert_allclose(open_stream(scene, depth_scale=unit)[0].sensor.depth, views[0].depth / 1000, atol=1e-6)
 
 
 def test_frozen_poses_are_refused_unless_the_view_is_still_too(scene):
@@ -92,11 +94,12 @@ def test_frozen_poses_are_refused_unless_the_view_is_still_too(scene):
     assert [frame.problem for frame in open_stream(scene)] == [None] * 8
 
 
-def test_a_tracker_that_freezes_midway_is_noticed(scene, caplog):
-    for index in range(40, 80, 10):
+def test_a_tracker_that_freezes_midway_is_noticed(tmp_path, caplog):
+    scene = write_folder(tmp_path, seed=4, frames=18)
+    for index in range(40, 180, 10):
         np.savetxt(scene / f"pose/{index}.txt", VIEWS[30].pose, "%f")
     list(open_stream(scene))
-    assert "frozen from frame 30" in caplog.text
+    assert caplog.text.count("frozen from frame 30") == 1
 
 
 @pytest.mark.parametrize("step", [0.05, 0.5, 3])
