@@ -70,6 +70,10 @@ def choose_backend(device: str | torch.device = "auto", name: str = "auto") -> B
     except BackendError as error:
         if name == "cuda":
             raise
+        try:
+            _launch_one_kernel(gpu)
+        except RuntimeError:  # CUDA lets nothing more run in a process after a kernel's fault
+            raise BackendError(f"{error}. One of them crashed: start again to run without them") from error
         logger.warning("Running PyTorch's slower kernels in CUDA graphs, as %s", error)
         return Backend("torch-graphs", gpu, torch.float16, replay=GraphReplay(GraphRecorder(gpu)))
     return Backend("cuda", gpu, torch.float16, kernels, GraphReplay(GraphRecorder(gpu, open_gpu(gpu).capture_stream)))

@@ -69,8 +69,6 @@ def _open(args: argparse.Namespace) -> "Stream":
 
 
 def _slice(args: argparse.Namespace) -> AbstractContextManager[None]:
-    from importlib.util import find_spec
-
     import torch
 
     from spacecache.engines.backend import choose_backend
@@ -81,8 +79,6 @@ def _slice(args: argparse.Namespace) -> AbstractContextManager[None]:
     device = choose_backend(args.device, "cpu" if args.backend == "cpu" else "torch").device
     if device.type != "cuda":
         raise BackendError("--sms divides a GPU, and the device is the CPU: leave it out, or see `spacecache doctor`")
-    if find_spec("torch.cuda.green_contexts") is None:
-        raise BackendError(f"--sms needs green contexts, which PyTorch {torch.__version__} lacks: upgrade it")
     gpu = torch.cuda.get_device_properties(device)
     least, step = (8, 8) if gpu.major >= 9 else (4, 2)  # the driver would round any other number up
     if args.sms not in range(least, gpu.multi_processor_count + 1, step):

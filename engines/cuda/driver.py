@@ -52,7 +52,7 @@ class Gpu:
         cubin, self.cubin_path = load_cubin(architecture), cubin_path(architecture)
         self._prepared: set[str] = set()
         self._streams: dict[int, _Stream] = {}
-        self._thread = threading.local()
+        self._thread, self._preparing = threading.local(), threading.Lock()
         try:
             driver.init()
             self._context = _immortal(driver.Device(device.index).retain_primary_context())
@@ -81,8 +81,10 @@ class Gpu:
                 current.query()
             self._thread.has_context = True
         if name not in self._prepared:
-            function.prepare(parameter_format(arguments))
-            self._prepared.add(name)
+            with self._preparing:  # a second `prepare` would empty the format under another thread's launch
+                if name not in self._prepared:
+                    function.prepare(parameter_format(arguments))
+                    self._prepared.add(name)
         own, borrowed = self._beside(current) if current.cuda_stream else (None, current)
         if is_foreign := borrowed.cuda_stream != current.cuda_stream:
             borrowed.wait_stream(current)
@@ -101,12 +103,10 @@ class Gpu:
 
         Make the backend inside, and drop it before leaving: its graphs belong to the green context.
         """
-        from torch.cuda.green_contexts import GreenContext
-
         torch.cuda.synchronize(self.device)
         outside = self.processors, self._streams
         with self._pycuda_context():
-            green = _immortal(GreenContext.create(num_sms=processors, device_id=self.device.index))
+            green = _green_context(self.device, processors)
             green.set_context()
             self.processors, self._streams = processors, {}
             try:
@@ -139,6 +139,19 @@ class Gpu:
             yield
         finally:
             self._driver.Context.pop()
+
+
+def _green_context(device: torch.device, processors: int) -> Any:
+    try:
+        from torch.cuda.green_contexts import GreenContext
+
+        return _immortal(GreenContext.create(num_sms=processors, device_id=device.index))
+    except (ImportError, RuntimeError) as error:
+        reason = str(error).partition("\n")[0]
+        raise BackendError(
+            f"PyTorch {torch.__version__} cannot make a green context of {processors} SMs ({reason}): that needs "
+            "PyTorch 2.10 and CUDA 12.8, or later"
+        ) from error
 
 
 def _immortal(handle: object) -> Any:

@@ -1,11 +1,12 @@
 """Contexts, streams, verdicts and the choice of backend, against doubles of PyCUDA and of torch.cuda."""
 
+import gc
 import re
 import sys
 import threading
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,6 +16,7 @@ import torch
 from spacecache.engines import backend
 from spacecache.engines.backend import choose_backend
 from spacecache.engines.cuda import driver, selfcheck
+from spacecache.engines.cuda.recorder import GraphRecorder
 from spacecache.engines.errors import BackendError, InputError
 
 GPU = torch.device("cuda", 0)
@@ -83,8 +85,10 @@ class Machine:
     @contextmanager
     def use(self, stream):
         self.thread.streams.append(stream)
-        yield
-        self.thread.streams.pop()
+        try:
+            yield
+        finally:
+            self.thread.streams.pop()
 
 
 @pytest.fixture
@@ -152,6 +156,41 @@ def test_work_stays_inside_a_green_context(machine, monkeypatch):
     assert gpu.processors == 16 and gpu.capture_stream() is outside
 
 
+def test_a_pytorch_or_driver_without_green_contexts(machine, monkeypatch):
+    def refuse(num_sms, device_id):
+        raise RuntimeError("cuda driver too old to use green context!")
+
+    gpu = driver.Gpu(GPU)
+    for module in (None, SimpleNamespace(GreenContext=SimpleNamespace(create=refuse))):
+        monkeypatch.setitem(sys.modules, "torch.cuda.green_contexts", module)
+        with pytest.raises(BackendError, match="cannot make a green context of 8 SMs"), gpu.limited_to(8):
+            pass
+    assert gpu.processors == 16 and machine.thread.pushed_by_pycuda == 0
+
+
+def test_recordings_share_a_pool_and_a_failed_one_leaves_nothing_behind(machine, monkeypatch):
+    class Graph(SimpleNamespace):
+        def capture_begin(self, pool, capture_error_mode):
+            machine.log.append(("begin", torch.cuda.current_stream(GPU).cuda_stream, pool, gc.isenabled()))
+
+    def graph():
+        return Graph(capture_end=lambda: machine.log.append("end"), pool=lambda: "first", replay=None)
+
+    machine.thread.contexts.append("primary")
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", graph)
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: None, raising=False)
+    gpu = driver.Gpu(GPU)
+    record = GraphRecorder(GPU, gpu.capture_stream)
+    with pytest.raises(ZeroDivisionError):
+        record(lambda: 1 / 0)
+    record(lambda: launch(gpu))
+    record(lambda: None)
+    fresh, shared = ("begin", 100, None, False), ("begin", 100, "first", False)
+    assert machine.log == [fresh, "end", fresh, ("launch", 100, "primary"), "end", shared, "end"]
+    assert gc.isenabled() and not machine.thread.streams
+
+
 def test_the_pycuda_names_that_we_use_exist(shared):
     with zipfile.ZipFile(next((shared / "gpu").glob("pycuda-*.whl"))) as wheel:
         files = [name for name in wheel.namelist() if re.match(r"pycuda/(driver\.py|_driver\..*so)$", name)]
@@ -181,6 +220,18 @@ def test_a_kernel_that_failed_is_not_used_until_it_passes(machine, error):
         choose_backend(name="cuda")
     assert not selfcheck.check_kernels().failed
     assert choose_backend().name == "cuda"
+
+
+def test_a_kernel_that_crashed_ends_this_start_and_not_the_next(machine, monkeypatch):
+    def launch_until_the_check(gpu):
+        if machine.checks:
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    machine.errors = {"pool": float("inf")}
+    with monkeypatch.context() as crashed, pytest.raises(BackendError, match=r"pool do not match.*start again"):
+        crashed.setattr(backend, "_launch_one_kernel", launch_until_the_check)
+        choose_backend()
+    assert choose_backend().name == "torch-graphs"
 
 
 def test_a_damaged_verdict_is_checked_again(machine, tmp_path):
