@@ -2,21 +2,21 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from spacecache.calib.compare.figures import Ranking, Row
+from spacecache.calib.compare.grid import WITH_MEMORY
 
-# Greys for the plain network, warm colours for merging, greens for skipping frames, and blues for reuse.
+# Greys for the plain network, warm colours for merging, green for skipping frames, and blues for reuse.
 _STYLES = {
     "off": ("#1c2430", "s"),
     "off-shifted": ("#8a929c", "D"),
-    "off+memory": ("#8a929c", "s"),
     "tome": ("#d55e00", "^"),
     "algm": ("#e69f00", "v"),
     "gitmerge3d": ("#cc79a7", "<"),
     "gitmerge3d-adaptive": ("#8c3b6b", ">"),
-    "every-nth": ("#7fbf7b", "X"),
-    "every-nth+memory": ("#1b7837", "P"),
+    "every-nth": ("#1b7837", "X"),
     "paper": ("#56b4e9", "o"),
     "context": ("#0072b2", "o"),
     "regions": ("#3b2fb0", "o"),
@@ -27,19 +27,17 @@ SHOWN_DROP = 12
 
 def plot_curves(ranking: Ranking, score_name: str) -> Figure:
     figure = Figure((10, 4.8), layout="constrained")
-    costs = {"gflops_per_frame": "GFLOP a frame", "latency_ms": "ms a frame"}
-    for axes, (cost, name) in zip(figure.subplots(1, 2, sharey=True), costs.items(), strict=True):
+    names = {"gflops_per_frame": "GFLOP a frame", "latency_ms": "ms a frame"}
+    for axes, (cost, name) in zip(figure.subplots(1, 2, sharey=True), names.items(), strict=True):
         axes.axhspan(ranking.bar - 1, ranking.bar, color="#1c2430", alpha=0.12, linewidth=0, label="within 1 point")
         axes.axhspan(ranking.bar - 2, ranking.bar - 1, color="#1c2430", alpha=0.05, linewidth=0, label="within 2")
         for method, rows in ranking.by_method().items():
-            (color, marker), scores = _STYLES[method], [row[ranking.score] for row in rows]
-            axes.plot([row[cost] for row in rows], scores, marker, color=color, label=method)
-            # The line joins the settings that no cheaper one of the method beats.
-            best = [
-                r for r in rows if not any(o[cost] < r[cost] and o[ranking.score] >= r[ranking.score] for o in rows)
-            ]
-            best.sort(key=lambda row: row[cost])
-            axes.plot([row[cost] for row in best], [row[ranking.score] for row in best], color=color, linewidth=1.2)
+            color, marker = _STYLES[method.removesuffix(WITH_MEMORY)]
+            fill, line = ("none", "--") if method.endswith(WITH_MEMORY) else ("full", "-")
+            costs, scores = np.array(sorted((row[cost], row[ranking.score]) for row in rows)).T
+            axes.plot(costs, scores, marker, color=color, fillstyle=fill, label=method)
+            unbeaten = scores == np.maximum.accumulate(scores)  # by any cheaper setting of the method
+            axes.plot(costs[unbeaten], scores[unbeaten], line, color=color, linewidth=1.2)
         default = next(row for row in ranking.rows if row["setting"] == "default")
         axes.plot(default[cost], default[ranking.score], "ko", markersize=14, fillstyle="none", label="our default")
         axes.set(xlabel=name, xlim=(0, None))

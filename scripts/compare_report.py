@@ -52,6 +52,7 @@ def _describe(summary: dict[str, Any], ranking: Ranking) -> str:
 
 def _explain_drop(ranking: Ranking) -> str:
     rule = "Each method's setting with the fewest FLOPs, after the plain network and our default. "
+    rule += "Our context and regions modes average their scores over time, and so do the rows marked +memory. "
     if ranking.is_labelled:
         return rule + (
             "The change is from the plain network's mIoU. On short streams one rare class can move that by several "

@@ -8,10 +8,13 @@ from spacecache.engines.errors import InputError
 from spacecache.runtime.cache.settings import Policy, ReuseSettings
 from spacecache.runtime.model.spec import ModelSpec
 
-PLAIN, SHIFTED, AVERAGED = "off", "off-shifted", "off+memory"
+# Our modes gain accuracy by averaging over time. With this ending to its name, so does a rival.
+WITH_MEMORY = "+memory"
+PLAIN, SHIFTED, AVERAGED = "off", "off-shifted", "off" + WITH_MEMORY
 REUSE_MODES = ("paper", "context", "regions")
-# Longer than any frame lasts, so a lifetime of so many seconds a frame ends by its count of frames.
-_FRAME_SECONDS = 10
+# Longer than any frame lasts, so a lifetime of so many seconds a frame ends by its count of frames. Yet not so long
+# that it passes for timestamps in milliseconds.
+_FRAME_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -24,15 +27,20 @@ class Knob:
     is_relative: bool = False  # the values multiply the mode's default
 
 
-_GITMERGE = Knob("ratio", (0.2, 0.1, 0.3, 0.5, 0.7), (0, 0.99))
+_TOME = Knob("ratio", (0.05, 0.02, 0.075, 0.1, 0.13, 0.2), (0, 0.5))
+_ALGM = Knob("threshold", (0.99, 1, 0.95, 0.9, 0.8), (-1, 2))
+_GITMERGE = Knob("ratio", (0.2, 0.1, 0.3, 0.5, 0.6, 0.7), (0, 0.99))
 _PERIOD = Knob("n", (2, 3, 4, 8, 16), (1, 1_000_000))
 METHODS: dict[str, Knob | None] = {
     PLAIN: None,
     SHIFTED: None,
     AVERAGED: None,
-    "tome": Knob("ratio", (0.05, 0.02, 0.075, 0.1, 0.2), (0, 0.5)),
-    "algm": Knob("threshold", (0.99, 1, 0.95, 0.9, 0.8), (-1, 2)),
+    "tome": _TOME,
+    "tome+memory": replace(_TOME, values=(0.1, 0.13, 0.2, 0.3)),
+    "algm": _ALGM,
+    "algm+memory": replace(_ALGM, values=(0.95, 0.99, 0.9, 0.8)),
     "gitmerge3d": _GITMERGE,
+    "gitmerge3d+memory": replace(_GITMERGE, values=(0.5, 0.3, 0.7, 0.8)),
     "gitmerge3d-adaptive": _GITMERGE,
     "every-nth": _PERIOD,
     "every-nth+memory": _PERIOD,

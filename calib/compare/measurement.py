@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from spacecache.calib.compare.grid import PLAIN, SHIFTED, Candidate
-from spacecache.calib.compare.motion import DYNAMIC, NEITHER, STATIC, MotionTracker
+from spacecache.calib.compare.grid import PLAIN, SHIFTED, WITH_MEMORY, Candidate
+from spacecache.calib.compare.motion import DYNAMIC, NEITHER, STATIC, MotionSorter
 from spacecache.calib.compare.probe import Probe
 from spacecache.calib.compare.truth import Labels, Truth
 from spacecache.engines.backend import Backend
@@ -57,7 +57,7 @@ class Reference:
     def __init__(self, truth: Truth, model: Model) -> None:
         self._frames: list[bytes] = []
         stage = max(0, len(model.spec.network.encoder) - 2)
-        self._motion = MotionTracker(truth.class_names, stage)
+        self._motion = MotionSorter(truth.class_names, stage)
 
     def add(self, probe: Probe, frame: Frame, result: Result) -> None:
         seen, kinds = probe.inspect(), np.full_like(result.labels, NEITHER)
@@ -70,14 +70,15 @@ class Reference:
 
 
 def build_segmenter(candidate: Candidate, model: Model, backend: Backend) -> Segmenter:
-    method, where = candidate.method, (str(backend.device), backend.name)
+    method, memory = candidate.method.removesuffix(WITH_MEMORY), candidate.method.endswith(WITH_MEMORY)
+    where = str(backend.device), backend.name
     if method in _MERGING:
-        return MergingSegmenter(model, _MERGING[method], candidate.value, *where)
-    if method.startswith("every-nth"):
-        return EveryNth(model, int(candidate.value), method.endswith("+memory"), *where)
+        return MergingSegmenter(model, _MERGING[method], candidate.value, *where, memory)
+    if method == "every-nth":
+        return EveryNth(model, int(candidate.value), memory, *where)
     if method == SHIFTED:
         return ShiftedLattice(model, *where)
-    return (Probe if method == PLAIN else Segmenter)(model, candidate.reuse, *where)
+    return (Probe if candidate.method == PLAIN else Segmenter)(model, candidate.reuse, *where)
 
 
 def warm_up(segmenter: Segmenter, frames: Iterable[Frame]) -> None:
@@ -121,18 +122,10 @@ def _count_groups(
     result: Result, labels: Labels, plain: Labels, kinds: Labels, truth: Truth
 ) -> Iterator[tuple[str, list[int]]]:
     scored, reused = labels != NO_LABEL, result.reused
-    facts = (
-        scored,
-        reused,
-        *(truth.to_true[each] == labels for each in (result.labels, plain)),
-        result.labels == plain,
-    )
-    for name, members in {
-        "all": scored,
-        "reused": reused,
-        "static": kinds == STATIC,
-        "dynamic": kinds == DYNAMIC,
-    }.items():
+    right, plain_right = (truth.to_true[each] == labels for each in (result.labels, plain))
+    facts = scored, reused, right, plain_right, result.labels == plain
+    groups = {"all": scored, "reused": reused, "static": kinds == STATIC, "dynamic": kinds == DYNAMIC}
+    for name, members in groups.items():
         yield name, [int(np.count_nonzero(fact & members & scored)) for fact in facts]
 
 

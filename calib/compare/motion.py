@@ -20,7 +20,7 @@ _MOVABLE = re.compile(
 )
 
 
-class MotionTracker:
+class MotionSorter:
     """A region is static if it kept its commonest label, and dynamic if a movable class came or went."""
 
     def __init__(self, class_names: Sequence[str], stage: int) -> None:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from spacecache.runtime.baselines.matching import Merge
 from spacecache.runtime.baselines.tokens import Tokens
+from spacecache.runtime.cache.settings import ReuseSettings
 from spacecache.runtime.geometry.patches import Patches, cut_patches
 from spacecache.runtime.geometry.scan import Scan
 from spacecache.runtime.model.attention import AttentionBlock, AttentionRun
@@ -172,8 +173,9 @@ class MergingSegmenter(Segmenter):
         setting: float,
         device: str = "auto",
         backend: str = "torch",
+        memory: bool = False,
     ) -> None:
-        super().__init__(model, "off", device, backend)
+        super().__init__(model, ReuseSettings("off", memory=memory), device, backend)
         self.method, self.setting = method, setting
         self.scoring_flops = 0  # over all frames so far
 

@@ -16,7 +16,7 @@ from spacecache.calib.compare.agreement import (
     summarise_overlap,
 )
 from spacecache.calib.compare.figures import Ranking
-from spacecache.calib.compare.motion import DYNAMIC, NEITHER, STATIC, MotionTracker
+from spacecache.calib.compare.motion import DYNAMIC, NEITHER, STATIC, MotionSorter
 from spacecache.calib.compare.probe import Probe
 from spacecache.calib.compare.truth import Truth
 from spacecache.engines.errors import InputError
@@ -76,7 +76,7 @@ def test_agreement_and_its_temperature():
 
 
 def test_static_and_dynamic_regions():
-    probe, tracker = Probe(tiny_model(), "off"), MotionTracker(SCANNET, 3)
+    probe, tracker = Probe(tiny_model(), "off"), MotionSorter(SCANNET, 3)
     points = np.arange(1, 7)[:, None] * [1.0, 0, 0] + 0.1
 
     def sort(names, moving=None):
@@ -92,12 +92,13 @@ def test_static_and_dynamic_regions():
 
 
 @pytest.mark.parametrize("rate", [2, 30])
-def test_the_ablations_lifetime_is_in_frames(rate):
+def test_the_ablations_lifetime_is_in_frames(rate, caplog):
     model, frame = tiny_model(), tiny_frames()[0]
     candidate = next(c for c in grid.lifetime_ablation(model.spec, quick=True) if c.setting == "L=8 confidence=0")
     segmenter = Segmenter(model, candidate.reuse)
     stages = [segmenter(replace(frame, timestamp=number / rate)).stages[3] for number in range(9)]
     assert sum(stage.computed for stage in stages[1:]) == stages[0].tokens
+    assert not caplog.records
 
 
 @pytest.mark.parametrize("preset", PRESETS)

@@ -65,12 +65,8 @@ def test_a_quick_run_of_everything(tiny, room, tmp_path):
         float(row[key]) > 0 for row in rows.values() for key in ("gflops_per_frame", "latency_ms", "latency_p95_ms")
     )
     assert summary["complete"] and {(row["frames"], row["skipped"]) for row in summary["rows"]} == {(2, 1)}
-    assert {row["method"] for row in summary["rows"] if row["scoring_gflops"]} == {
-        "tome",
-        "algm",
-        "gitmerge3d",
-        "gitmerge3d-adaptive",
-    }
+    merging = {method for method in grid.METHODS if method.startswith(("tome", "algm", "gitmerge3d"))}
+    assert {row["method"] for row in summary["rows"] if row["scoring_gflops"]} == merging
 
     assert main(["eval", room, "--json", tmp_path / "eval.json"]) == 0
     evaluated = json.loads((tmp_path / "eval.json").read_text())
@@ -102,6 +98,13 @@ def test_without_labels_the_score_is_agreement(tmp_path):
     same = np.concatenate([(plain(f).labels == default(f).labels)[f.sensor.valid] for f in open_stream(room)])
     assert float(rows["regions default"]["agreement"]) == pytest.approx(100 * same.mean(), abs=1e-3)
     assert "that floor" in (out / "report.html").read_text()
+
+
+def test_merging_nothing_with_memory_is_the_averaged_plain_network(room, tmp_path):
+    methods = ["--methods", "off+memory", "tome=0", "tome+memory=0", "--no-analyses"]
+    assert main(["compare", room, "--model", "demo", "--out", tmp_path / "out", *methods]) == 0
+    agreement = {name: float(row["agreement"]) for name, row in read_rows(tmp_path / "out").items()}
+    assert agreement["tome+memory ratio=0"] == agreement["off+memory"] < agreement["tome ratio=0"] == 100
 
 
 def test_an_interrupted_sweep_resumes(tiny, room, tmp_path, monkeypatch, capsys):
