@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import matplotlib
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageColor, ImageDraw, ImageFont
@@ -17,8 +16,6 @@ _CLASS_COLORS = (
     "#dbdb8d #ff7f0e #9edae5 #2ca02c #708090 #e377c2 #5254a3 #e7ba52 #637939 #843c39 #ce6dbd #f0f0f0"
 )
 STATUS_COLORS = np.array([(0, 0, 0), (240, 130, 30), (60, 110, 170), (250, 235, 90)], np.uint8)
-# Pillow's own font has no accents.
-_FONT = str(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"))
 _WIDTH, _GAP, _LINE = 400, 8, 24
 
 
@@ -45,7 +42,7 @@ def write_sheet(
     legend: Sequence[tuple[str, NDArray[np.uint8]]],
 ) -> None:
     """Captioned panels of one width, with a legend below."""
-    pitch, font = rows[0][0].width + _GAP, ImageFont.truetype(_FONT, 13)
+    pitch, font = rows[0][0].width + _GAP, _font()
     width = len(rows[0]) * pitch + _GAP
     columns = max(1, width // 150)
     height = sum(row[0].height + _LINE + _GAP for row in rows) + -(-len(legend) // columns) * _LINE + 2 * _GAP
@@ -73,6 +70,13 @@ def from_above(points: NDArray[np.floating], colors: NDArray[np.uint8], size: in
     image = np.zeros((size, size, 3), np.uint8)
     image[size - 1 - pixels[order, 1], pixels[order, 0]] = colors[order]
     return Image.fromarray(image)
+
+
+def _font() -> ImageFont.FreeTypeFont:
+    """Pillow's own has no accents."""
+    from matplotlib import get_data_path
+
+    return ImageFont.truetype(f"{get_data_path()}/fonts/ttf/DejaVuSans.ttf", 13)
 
 
 def _panels(frame: Frame, result: Result) -> list[Image.Image]:
