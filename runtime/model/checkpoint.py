@@ -14,8 +14,10 @@ import torch
 
 from spacecache.engines.errors import InputError
 
-# Added by DistributedDataParallel, torch.compile and Pointcept's segmentor.
-_WRAPPERS = re.compile(r"^((module|_orig_mod|backbone)\.)+")
+# Added by DistributedDataParallel, torch.compile, a Lightning module and Pointcept's segmentor.
+_WRAPPERS = re.compile(r"^((module|_orig_mod|model|backbone)\.)+")
+# Where training scripts put the weights in a snapshot.
+_STATE_KEYS = ("state_dict", "model_state_dict", "model")
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
     except Exception as error:  # A damaged pickle can raise anything.
         raise InputError(f"{path} cannot be read as a checkpoint ({error}). Copy or download it again.") from error
     container = content if isinstance(content, dict) else {}
-    state = container.get("state_dict", container.get("model", container))
+    state = next((container[key] for key in _STATE_KEYS if key in container), container)
     if not isinstance(state, dict) or not state or not all(isinstance(v, torch.Tensor) for v in state.values()):
         raise InputError(
             f"{path} holds no state dict. Save the model with torch.save({{'state_dict': model.state_dict()}}, path)."
@@ -94,5 +96,7 @@ def _check_archive(path: Path) -> None:
         damaged = True
     if damaged:
         raise InputError(f"{path} is cut short or damaged. Copy or download it again.")
+    if not any(member.filename.endswith("/data.pkl") for member in members):
+        raise InputError(f"{path} is a zip archive of other files, not a checkpoint. Unpack it, and pass the folder.")
     if any("constants.pkl" in member.filename.lower() for member in members):
         raise InputError(f"{path} is a TorchScript program, which is never run. Pass the training checkpoint.")

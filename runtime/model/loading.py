@@ -127,7 +127,9 @@ def _build(files: list[Path], spec: ModelSpec) -> Model:
     weights: dict[str, Tensor] = {key: tensor for part in checkpoints for key, tensor in part.weights.items()}
     try:
         head = weights.get("seg_head.bias")
-        if head is not None and head.numel() != spec.network.classes:
+        if head is None:
+            raise InputError("it has no seg_head: it is a backbone alone, or of another architecture.")
+        if head.numel() != spec.network.classes:
             raise InputError(
                 f"it has {head.numel()} classes, not {spec.network.classes}. "
                 "For your own classes, keep the experiment's config.py beside its model/ folder."

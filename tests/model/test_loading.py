@@ -3,6 +3,7 @@
 import os
 import pickle
 import random
+import shutil
 import zipfile
 
 import numpy as np
@@ -57,8 +58,10 @@ def test_the_best_weights_win_and_other_choices_are_asked_for(run, best):
         load_model(run)
 
 
-@pytest.mark.parametrize("prefix", ["", "module._orig_mod."])
-@pytest.mark.parametrize("container", [dict, training_snapshot, lambda state: {"model": state}])
+@pytest.mark.parametrize("prefix", ["", "module._orig_mod.", "model."])
+@pytest.mark.parametrize(
+    "container", [dict, training_snapshot, lambda state: {"model": state}, lambda state: {"model_state_dict": state}]
+)
 def test_prefixes_and_containers_change_nothing(run, best, prefix, container):
     expected = probe(load_model(run))
     torch.save(container({prefix + key.removeprefix("module."): v for key, v in make_weights().items()}), best)
@@ -109,6 +112,11 @@ def test_pickled_schedulers_and_arrays_are_passed_over(run, best):
     assert torch.equal(probe(load_model(run)), expected)
 
 
+def test_a_zipped_experiment_must_be_unpacked(run, tmp_path):
+    with pytest.raises(InputError, match="Unpack it"):
+        load_model(shutil.make_archive(tmp_path / "packed", "zip", run))
+
+
 def test_torchscript_is_refused(run, best):
     with zipfile.ZipFile(best, "a") as archive:
         archive.writestr("model_best/constants.pkl", pickle.dumps(()))
@@ -152,6 +160,7 @@ def test_random_damage_gives_an_error_or_the_same_tensors(best):
         (lambda: torch.nn.Linear(2, 2), "no state dict"),
         (lambda: torch.nn.Linear(2, 2).state_dict(), "another architecture"),
         (lambda: make_weights("PT-v3m1"), "another architecture"),
+        (lambda: {key: value for key, value in make_weights().items() if "backbone" in key}, "a backbone alone"),
         (lambda: make_weights() | {"module.extra": torch.ones(1)}, "extra"),
         (lambda: make_weights() | {"module.seg_head.bias": torch.ones(7)}, "7 classes, not 3"),
         (lambda: make_weights() | {"module.seg_head.bias": torch.full((3,), torch.nan)}, "NaN"),
@@ -185,7 +194,7 @@ def test_half_of_utonia_names_the_other_half(tmp_path):
 def test_utonias_own_arguments_outrank_the_preset(tmp_path):
     arguments = make_config("PT-v3m1")["model"]["backbone"] | {"type": None, "qk_scale": 0.1}
     torch.save({"config": arguments, "state_dict": {"a": torch.ones(1)}}, tmp_path / "utonia.pth")
-    torch.save({"state_dict": {"b": torch.ones(1)}}, tmp_path / "utonia_linear_prob_head_sc.pth")
+    torch.save({"state_dict": {"seg_head.bias": torch.ones(20)}}, tmp_path / "utonia_linear_prob_head_sc.pth")
     with pytest.raises(InputError, match="qk_scale"):
         load_model(tmp_path / "utonia.pth")
 
