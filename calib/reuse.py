@@ -8,6 +8,7 @@ from itertools import islice
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from spacecache.calib.blend import BlendRecorder
 from spacecache.engines.errors import InputError
@@ -53,11 +54,11 @@ class Judge:
             self.reference = self.run(ShiftedLattice(model, device), "shifted lattice")[0]
 
     def __call__(self, settings: ReuseSettings) -> Outcome:
-        score, gflops = self.run(Segmenter(self.model, settings, self.device), settings.mode)
-        return Outcome(self.reference - score, self.plain_gflops / gflops)
+        scores, gflops = self.run(Segmenter(self.model, settings, self.device), settings.mode)
+        return Outcome(float((self.reference - scores).max()), self.plain_gflops / gflops)
 
-    def run(self, segmenter: Segmenter, title: str) -> tuple[float, float]:
-        """The score and the GFLOPs. The first run's labels are those that later ones should agree with."""
+    def run(self, segmenter: Segmenter, title: str) -> tuple[NDArray[np.float64], float]:
+        """The scores and the GFLOPs. The first run's labels are those that later ones should agree with."""
         gc.collect()  # a GPU backend's recordings hold the last segmenter in a cycle
         scorer = Scorer(self.model.class_names, self.clips[0].stream) if self.labelled else None
         tally, agreed, compared = Tally(), 0, 0
@@ -74,10 +75,17 @@ class Judge:
                     plain = np.frombuffer(zlib.decompress(self._plain_labels[tally.frames - 1]), np.uint8)
                     agreed += int(((plain == result.labels.ravel()) & (plain != NO_LABEL)).sum())
                     compared += int((plain != NO_LABEL).sum())
-        score = scorer.miou if scorer is not None else 100 * agreed / compared if compared else None
-        if score is None:
+        if not (compared if scorer is None else scorer.all.counts.any()):
             raise InputError("no frame of these streams could be scored")
-        return score, tally.gflops
+        return np.array([100 * agreed / compared] if scorer is None else mious(scorer)), tally.gflops
+
+
+def mious(scorer: Scorer) -> list[float | None]:
+    """The benchmark's mean, and the mean over the classes that the truth holds.
+
+    On short streams the first leaps when a stray prediction of an absent class goes, which would hide a real loss.
+    """
+    return [scorer.miou, float(scorer.all.iou[scorer.all.counts.any(1)].mean())]
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,15 @@
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 from made_up import random_model
 from room_files import write_folder
 
-from spacecache import ReuseSettings, Segmenter, SpacecacheError, load_calibration, load_model
+from spacecache import Result, ReuseSettings, Segmenter, SpacecacheError, load_calibration, load_model, open_stream
 from spacecache.calib.file import save_calibration
-from spacecache.calib.reuse import Outcome, calibrate, ladder
+from spacecache.calib.reuse import Clip, Judge, Outcome, calibrate, ladder
 from spacecache.runtime.cache.settings import FittedBlend
 from spacecache.scripts.main import main
 
@@ -40,6 +41,24 @@ def test_the_cheapest_settings_that_pass_on_both_sets_are_chosen(tuning, checkin
 def test_streams_on_which_nothing_is_reused_leave_the_defaults():
     found = calibrate(Loses(0, saves=False), Loses(0, saves=False), "auto", 1.0)
     assert found.settings.resolve(MODEL.spec) == ReuseSettings().resolve(MODEL.spec)
+
+
+def test_losing_a_stray_class_does_not_hide_a_loss(tmp_path, monkeypatch):
+    """The plain network is right but for one stray pixel a frame; with reuse a tenth of the pixels have no label."""
+
+    def label(segmenter, frame):
+        result = Result.unlabelled(frame.shape, None)
+        result.points["label"] = frame.labels
+        scored = np.flatnonzero((frame.labels != 255) & frame.sensor.valid)
+        wrong, value = (scored[::10], 255) if segmenter.settings.stages else (scored[:1], absent)
+        result.points["label"].flat[wrong] = value
+        return replace(result, gflops=1.0)
+
+    stream = open_stream(write_folder(tmp_path / "room", frames=2), labels=True)
+    absent = min(set(range(20)) - {value for frame in stream for value in np.unique(frame.labels)})
+    monkeypatch.setattr(Segmenter, "__call__", label)
+    judge = Judge(load_model("demo"), [Clip(stream, range(2))], True, "cpu", lambda frames, _: frames)
+    assert judge(ReuseSettings()).drop == pytest.approx(10, abs=2)
 
 
 @pytest.mark.parametrize("labels", [True, False])
