@@ -11,7 +11,7 @@ from spacecache.scripts.map_options import add_map_cells_argument
 from spacecache.scripts.model_options import add_model_arguments, add_reuse_arguments, model_from_arguments
 from spacecache.scripts.outputs import claim_file, output_path, print_table, progress, write_json
 from spacecache.scripts.stream_options import add_stream_arguments
-from spacecache.scripts.stream_sets import open_streams, require_poses, require_same_classes, settings_for
+from spacecache.scripts.stream_sets import first_usable, open_streams, require_poses, require_same_classes, settings_for
 
 _ROWS = {
     "miou": "mIoU",
@@ -72,6 +72,9 @@ def _evaluate(args: argparse.Namespace) -> dict[str, dict[str, Any]]:
         )
         for name, reuse in ({"off": ReuseSettings("off")} | chosen).items()
     }
+    if first := first_usable(streams[0]):
+        for run in runs.values():
+            run.warm_up(first)
     for stream in streams:
         for frame in progress(stream, stream.name):
             for run in runs.values():

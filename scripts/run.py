@@ -10,7 +10,7 @@ from spacecache.scripts.map_options import add_map_cells_argument
 from spacecache.scripts.model_options import add_model_arguments, add_reuse_arguments, model_from_arguments
 from spacecache.scripts.outputs import add_output_arguments, claim_file, claim_folder, output_path
 from spacecache.scripts.stream_options import add_stream_arguments, open_from_arguments
-from spacecache.scripts.stream_sets import has_poses, require_poses, settings_for
+from spacecache.scripts.stream_sets import first_usable, has_poses, require_poses, settings_for
 
 if TYPE_CHECKING:
     from spacecache.runtime.segmenter import Segmenter
@@ -67,8 +67,7 @@ def _checked_segmenter(args: argparse.Namespace, stream: "Stream", keeps_map: bo
 
     if args.map:
         require_poses([stream], "--map")
-    first = next((frame for frame in stream if frame.problem is None), None)
-    if first is None:
+    if (first := first_usable(stream)) is None:
         raise InputError(f"no frame of {args.stream} can be labelled; the first has this problem: {stream[0].problem}")
     settings, model = settings_for([stream], args), model_from_arguments(args)
     require_features(first, model.spec)

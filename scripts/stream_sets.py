@@ -11,6 +11,7 @@ from spacecache.scripts.model_options import settings_from_arguments
 from spacecache.scripts.stream_options import open_from_arguments
 
 if TYPE_CHECKING:
+    from spacecache.runtime.streams.frame import Frame
     from spacecache.runtime.streams.stream import Stream
 
 
@@ -43,10 +44,14 @@ def require_same_classes(streams: Sequence["Stream"]) -> None:
             raise InputError(f"{first.name} and {stream.name} {cause}: score them in separate runs")
 
 
-def has_poses(stream: "Stream") -> bool:
-    """Going by its first usable frame."""
+def first_usable(stream: "Stream") -> "Frame | None":
     frames = (stream[index] for index in range(len(stream)))
-    return next((frame.pose is not None for frame in frames if frame.problem is None), True)
+    return next((frame for frame in frames if frame.problem is None), None)
+
+
+def has_poses(stream: "Stream") -> bool:
+    first = first_usable(stream)
+    return first is None or first.pose is not None
 
 
 def require_poses(streams: Sequence["Stream"], purpose: str) -> None:

@@ -20,6 +20,11 @@ class Evaluation:
         self.scorer = None if labelled is None else Scorer(spec.class_names, labelled)
         self.mesh_scorer = MeshScorer(spec.class_names) if segmenter.map else None
 
+    def warm_up(self, frame: Frame) -> None:
+        """Or whichever segmenter ran first would be charged for what the process does only once."""
+        self.segmenter(frame)
+        self.segmenter.reset()
+
     def add(self, frame: Frame) -> None:
         result = self.segmenter(frame)
         self.tally.add(result)
