@@ -24,7 +24,7 @@ from spacecache.runtime.streams.ros.bag import BAG_SUFFIXES, open_bag, open_bag_
 from spacecache.runtime.streams.scan_folders import open_scan, open_scans
 from spacecache.runtime.streams.scans import SCAN_SUFFIXES
 from spacecache.runtime.streams.sens import open_sens, open_sens_folder
-from spacecache.runtime.streams.source import Source
+from spacecache.runtime.streams.source import Source, sane_times
 from spacecache.runtime.streams.stream import Stream as Stream
 from spacecache.runtime.streams.tum import open_tum
 from spacecache.runtime.streams.up import estimate_up
@@ -83,6 +83,10 @@ def open_stream(
     no_poses = source.no_poses if options.poses else "they were marked unusable"
     if no_poses:
         logger.warning("%s has no poses, so nothing can be reused between frames: %s", source.name, no_poses)
+        if up is not None:
+            logger.warning("without poses, --up is in the sensor's own frame; for a level camera it is -y")
+    if source.times is not None and not sane_times(source.times):
+        logger.info("%s: its timestamps are not usable, so frames are timed by their number (see --fps)", source.name)
 
     correct = partial(corrected, poses_are=poses_are)
     pairs = _probe(source, options, correct)

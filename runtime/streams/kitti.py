@@ -15,7 +15,7 @@ from spacecache.runtime.streams.decoding import read_point_labels
 from spacecache.runtime.streams.frame import NO_LABEL, Frame
 from spacecache.runtime.streams.listing import Folder, clock
 from spacecache.runtime.streams.options import Options
-from spacecache.runtime.streams.scan_folders import read_mounting, read_times, scan_source
+from spacecache.runtime.streams.scan_folders import read_lidar_to_camera, read_times, scan_source
 from spacecache.runtime.streams.source import Source
 
 _FIRST_MOVING_ID, _LAST_MOVING_ID = 252, 259
@@ -32,17 +32,18 @@ def open_kitti(folder: Folder, options: Options) -> Source | None:
     numbers, truth = list(scans), folder.child("labels").numbered((".label",))
     # KITTI's own odometry archive keeps the poses apart from the sequences.
     pose_file = folder.find("poses.txt") or folder.parent.parent.child("poses").find(f"{folder.name}.txt")
-    pose_file, mounting = pose_file if options.poses else None, None
+    pose_file = pose_file if options.poses else None
+    to_camera = None
     if pose_file:
         if not (calibration := folder.find("calib.txt")):
             raise InputError(
                 f"{folder.path} has no calib.txt, whose Tr line relates the camera's poses to the LiDAR; "
                 "if the poses are the LiDAR's own, write Tr: 1 0 0 0 0 1 0 0 0 0 1 0"
             )
-        mounting = read_mounting(calibration)
+        to_camera = read_lidar_to_camera(calibration)
     indices, times = clock(numbers)
     times = read_times(folder, indices, len(scans)) if times is None else times
-    source = scan_source(folder.name, list(scans.values()), indices, times, pose_file, mounting, options)
+    source = scan_source(folder.name, list(scans.values()), indices, times, pose_file, to_camera, options)
 
     def read_labelled(position: int) -> Frame:
         frame = source.read(position)

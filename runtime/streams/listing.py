@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from decimal import Decimal
 from itertools import pairwise
 from pathlib import Path
@@ -12,8 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spacecache.engines.errors import InputError
+from spacecache.runtime.streams.decoding import reading
 
-_NUMBERED = re.compile(r"(.*?)(\d+(?:\.\d+)?)((?:[._-][a-z]+)*)(\.[a-z]+)", re.ASCII)
+Numbers = tuple[Decimal, ...]
+
+# Tools that unpack ROS bags join a stamp's seconds and nanoseconds with an underscore.
+_NUMBER = re.compile(r"(\d{10}_\d{9}(?!\d)|\d+(?:\.\d+)?)", re.ASCII)
+_ENDING = re.compile(r"((?<=\d)([._-][a-z]+)*|\.pcd)?\.[a-z]+$", re.ASCII | re.IGNORECASE)
 
 
 class Folder:
@@ -48,40 +53,58 @@ class Folder:
         return [self.path / name for name in self.names if name.lower().endswith(endings)]
 
     def numbered(self, suffixes: Sequence[str], tag: str | None = None) -> dict[Decimal, Path]:
-        return {number: self.path / name for number, name in numbered(self.names, suffixes, tag).items()}
+        with reading(self.path):
+            return {number: self.path / name for number, name in numbered(self.names, suffixes, tag).items()}
 
 
-def numbered(names: Iterable[str], suffixes: Sequence[str], tag: str | None = None) -> dict[Decimal, str]:
-    """The series of files such as `frame-12.depth.png` (whose tag is `.depth`), in order of their numbers.
+def series(names: Iterable[str], suffixes: Sequence[str], tag: str | None = None) -> dict[Numbers, str]:
+    """Files such as `frame-12.depth.png` (whose tag is `.depth`), in order of the numbers in their names.
 
     Names that do not follow the commonest pattern are strays.
     """
-    matches = {name: _NUMBERED.fullmatch(name.lower()) for name in names}
-    parts = {name: m.groups() for name, m in matches.items() if m and m[4] in suffixes and tag in (None, m[3])}
-    patterns = Counter((prefix, ending) for prefix, _, ending, _ in parts.values())
-    suffix_counts = Counter(suffix for *_, suffix in parts.values())
-    pattern = max(patterns, key=lambda key: (patterns[key], -len("".join(key))), default=None)
-    series: dict[Decimal, str] = {}
-    for name, (prefix, digits, ending, suffix) in parts.items():
-        if (prefix, ending) == pattern:
-            rival = series.setdefault(Decimal(digits), name)
-            lead = suffix_counts[suffix] - suffix_counts[parts[rival][3]]
-            if rival != name and not lead:
-                raise InputError(f"{rival} and {name} are both frame {digits}; remove one")
-            if lead > 0:
-                series[Decimal(digits)] = name
-    return dict(sorted(series.items()))
+    patterns: dict[tuple[str, ...], list[tuple[str, str, list[str]]]] = defaultdict(list)
+    for name in names:
+        stem, dot, extension = name.lower().rpartition(".")
+        if dot + extension in suffixes and stem.endswith(tag or "") and len(parts := _NUMBER.split(stem)) > 1:
+            patterns[tuple(parts[::2])].append((name, extension, parts[1::2]))
+    if not patterns:
+        return {}
+    files = patterns[max(patterns, key=lambda words: (len(patterns[words]), -len("".join(words))))]
+    extensions = Counter(extension for _, extension, _ in files)
+    found: dict[Numbers, tuple[str, int]] = {}
+    for name, extension, digits in sorted(files, key=lambda file: -extensions[file[1]]):
+        numbers = tuple(Decimal(number.replace("_", ".")) for number in digits)
+        rival, count = found.setdefault(numbers, (name, extensions[extension]))
+        if rival != name and count == extensions[extension]:
+            raise InputError(f"{rival} and {name} are both frame {digits[-1]}; remove one")
+    return {numbers: found[numbers][0] for numbers in sorted(found)}
+
+
+def frame_numbers(found: Collection[Numbers]) -> list[Decimal] | None:
+    """Of each name's numbers, the one that counts the frames. None for names such as `12-59-59`, which have none."""
+    columns = list(zip(*found, strict=True))
+    rising = [column for column in columns if all(a < b for a, b in pairwise(column))]
+    return list(rising[0 if len(found) > 1 else -1]) if rising else None
+
+
+def numbered(names: Iterable[str], suffixes: Sequence[str], tag: str | None = None) -> dict[Decimal, str]:
+    """A series by frame number, for pairing with another."""
+    found = series(names, suffixes, tag)
+    numbers = frame_numbers(found) if found else []
+    if numbers is None:
+        first, *_, last = found.values()
+        raise InputError(f"no one number counts the frames from {first} to {last}; name them 0, 1, 2 and so on")
+    return dict(zip(numbers, found.values(), strict=True))
 
 
 def frame_name(path: Path) -> str:
     """`frame-000010` for `frame-000010.depth.png`."""
-    match = _NUMBERED.fullmatch(path.name.lower())
-    return path.name[: match.end(2)] if match else Path(path.name.removesuffix(".bin")).stem
+    return _ENDING.sub("", path.name)
 
 
 def clock(numbers: Sequence[Decimal]) -> tuple[list[int] | None, NDArray[np.float64] | None]:
     """The frame indices or the seconds, whichever the numbers in the files' names are."""
-    if not numbers or (numbers[-1] < 10**8 and all(number % 1 == 0 for number in numbers)):
+    if numbers[-1] < 10**8 and all(number % 1 == 0 for number in numbers):
         return [int(number) for number in numbers], None
     # Seconds, or milli-, micro- or nanoseconds: Unix time tells them apart, and failing that the frame rate.
     step = sorted(b - a for a, b in pairwise(numbers))[len(numbers) // 2 - 1] if len(numbers) > 1 else 0

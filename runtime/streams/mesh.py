@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,8 +21,7 @@ def read_labelled_mesh(path: Path) -> tuple[NDArray[np.float64], NDArray[np.uint
         fields, _ = read_ply(path)
         if "label" not in fields:
             raise InputError("its vertices have no labels; ScanNet keeps them in <scene>_vh_clean_2.labels.ply")
-        vertices = np.stack([fields[axis] for axis in "xyz"], 1).astype(np.float64)
-        return vertices, NYU40_IDS.to_classes(fields["label"].astype(np.int64))
+        return _vertices(fields), NYU40_IDS.to_classes(fields["label"].astype(np.int64))
 
 
 class MeshNormals:
@@ -32,7 +32,7 @@ class MeshNormals:
             fields, faces = read_ply(path)
             if faces is None or not len(faces):
                 raise InputError("it has no faces to take normals from")
-            vertices = np.stack([fields[axis] for axis in "xyz"], 1).astype(np.float64)
+            vertices = _vertices(fields)
             a, b, c = (vertices[faces[:, corner]] for corner in range(3))
             normals = np.zeros_like(vertices)
             np.add.at(normals, faces, np.cross(b - a, c - a)[:, None])
@@ -49,3 +49,7 @@ class MeshNormals:
         normals = np.zeros((*frame.shape, 3), np.float32)
         normals[valid] = self._normals[self._tree.query(world)[1]]
         return replace(frame, normals=normals)
+
+
+def _vertices(fields: dict[str, NDArray[Any]]) -> NDArray[np.float64]:
+    return np.stack([fields[axis] for axis in "xyz"], 1).astype(np.float64)

@@ -48,8 +48,8 @@ _MISTAKES: dict[str, tuple[str, Fix]] = {
     "opengl": ("for OpenGL's camera axes (y up, z backwards)", lambda pose: pose * (1, -1, -1, 1)),
 }
 # Depth in the wrong unit disagrees with the poses in scale. Assumed and actual units per metre: 5000 is TUM's,
-# 4000 the RealSense L515's and 10000 the D405's.
-_DEPTH_MIX_UPS = ((5000, 1000), (1000, 100), (1000, 4000), (1000, 5000), (1000, 10000))
+# 256 KITTI's, 4000 the RealSense L515's and 10000 the D405's.
+_DEPTH_MIX_UPS = ((5000, 1000), (1000, 100), (1000, 256), (1000, 4000), (1000, 5000), (1000, 10000))
 
 
 def corrected(frame: Frame, poses_are: str | None) -> Frame:

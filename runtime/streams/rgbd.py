@@ -1,16 +1,49 @@
 """Putting one RGB-D frame together from its depth and colour images."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from spacecache.runtime.streams import checks
 from spacecache.runtime.streams.decoding import read_color, read_values, reading
 from spacecache.runtime.streams.frame import DepthImage, Frame, pixels
+from spacecache.runtime.streams.options import Options
+from spacecache.runtime.streams.text import read_matrix
 
 INTRINSICS_FILES = ("intrinsic_depth.txt", "intrinsics_depth.txt", "camera-intrinsics.txt", "intrinsics.txt")
+
+logger = logging.getLogger(__name__)
+
+
+class Lens(NamedTuple):
+    intrinsics: ArrayLike
+    origin: Path | str  # to blame for a fault
+
+
+def stated_lens(options: Options, file: Path | None) -> Lens | None:
+    if options.intrinsics is not None:
+        return Lens(options.intrinsics, "--intrinsics")
+    return Lens(read_matrix(file), file) if file else None
+
+
+def fit_to_images(lens: Lens, depth_file: Path, color_file: Path | None) -> tuple[float, float, float, float]:
+    """The intrinsics, checked on opening against one of the stream's depth images, as is the colour's shape."""
+    with reading(depth_file):
+        height, width = read_values(depth_file).shape[:2]
+    if color_file:
+        with reading(color_file):
+            color_height, color_width = read_values(color_file).shape[:2]
+        if not 0.95 < color_width * height / (color_height * width) < 1.05:
+            logger.warning(
+                "%s is %dx%d and its depth %dx%d. We stretch it to fit, which is right only if the colour is "
+                "registered to the depth", color_file, color_width, color_height, width, height,
+            )  # fmt: skip
+    with reading(lens.origin):
+        return checks.intrinsics(lens.intrinsics, (height, width))
 
 
 def read_rgbd(

@@ -1,5 +1,6 @@
 """A file per scan, with one pose file: plain folders of clouds, and the part of KITTI's layout that is the same."""
 
+import logging
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,7 +12,7 @@ from spacecache.engines.errors import InputError
 from spacecache.runtime.streams import checks
 from spacecache.runtime.streams.decoding import reading
 from spacecache.runtime.streams.frame import Frame
-from spacecache.runtime.streams.listing import Folder, clock, frame_name
+from spacecache.runtime.streams.listing import Folder, clock, frame_name, frame_numbers, series
 from spacecache.runtime.streams.options import Options
 from spacecache.runtime.streams.scans import SCAN_SUFFIXES, intensity_scale, read_scan
 from spacecache.runtime.streams.source import LIDAR_RATE, Source
@@ -20,6 +21,8 @@ from spacecache.runtime.streams.trajectory import Floats, Trajectory, read_poses
 
 _SUBFOLDERS = ("clouds", "points", "scans", "lidar", "velodyne", "pcd", "ply", "npy")
 _POSE_FILE = re.compile(r".*(pose|traj|groundtruth|odom).*\.(txt|csv|tum|kitti)", re.IGNORECASE)
+
+logger = logging.getLogger(__name__)
 
 
 def open_scan(path: Path, options: Options) -> Source:
@@ -32,20 +35,22 @@ def open_scans(folder: Folder, options: Options) -> Source | None:
     scans = folder.child(*_SUBFOLDERS)
     if not scans.ending(*SCAN_SUFFIXES):
         scans = folder
-    series, every = scans.numbered(SCAN_SUFFIXES), scans.ending(*SCAN_SUFFIXES)
-    if not every:
+    files = scans.ending(*SCAN_SUFFIXES)
+    if not files:
         return None
-    # Where most of the names hold no frame number, their alphabetical order is all that we have.
-    files, (indices, times) = list(series.values()), clock(list(series))
-    if 2 * len(series) < len(every):
-        files, indices, times = every, None, None
+    found, indices, times = series(scans.names, SCAN_SUFFIXES), None, None
+    # Where most of the names follow no pattern, their alphabetical order is all that we have.
+    if 2 * len(found) >= len(files):
+        files = [scans.path / name for name in found.values()]
+        if numbers := frame_numbers(found):
+            indices, times = clock(numbers)
     if folder.name.lower() in _SUBFOLDERS and not _pose_file(folder):
         folder = folder.parent
     pose_file = _pose_file(folder) if options.poses else None
     calibration = folder.find("calib.txt") if pose_file else None
-    mounting = read_mounting(calibration) if calibration else None
+    to_camera = read_lidar_to_camera(calibration) if calibration else None
     times = read_times(folder, indices, len(files)) if times is None else times
-    return scan_source(folder.name, files, indices, times, pose_file, mounting, options)
+    return scan_source(folder.name, files, indices, times, pose_file, to_camera, options)
 
 
 def scan_source(
@@ -54,16 +59,16 @@ def scan_source(
     indices: Sequence[int] | None,
     times: Floats | None,
     pose_file: Path | None,
-    mounting: Floats | None,
+    to_camera: Floats | None,
     options: Options,
 ) -> Source:
-    """`mounting` takes the scanner's frame to that of the camera which the poses are for."""
+    """`to_camera` takes the scanner's frame to that of a camera, where the poses are the camera's."""
     poses = None
     if pose_file:
         with reading(pose_file):
             poses, times = _poses_of_scans(pose_file, indices, times, len(files), options.span)
-        if mounting is not None:
-            poses = np.linalg.inv(mounting) @ poses @ mounting
+        if to_camera is not None:
+            poses = np.linalg.inv(to_camera) @ poses @ to_camera
     scale = intensity_scale(options.intensity_scale, lambda position: read_scan(files[position]), len(files))
 
     def read(position: int) -> Frame:
@@ -80,7 +85,7 @@ def scan_source(
     return Source(name, names, read, LIDAR_RATE, indices, times, usual_up="z", no_poses=no_poses)
 
 
-def read_mounting(calibration: Path) -> Floats:
+def read_lidar_to_camera(calibration: Path) -> Floats:
     with reading(calibration):
         numbers = read_entry(calibration, "Tr", "Tr_velo_to_cam")
         if numbers is None:
@@ -88,10 +93,10 @@ def read_mounting(calibration: Path) -> Floats:
                 "it has no Tr line (LiDAR to camera), as in KITTI's image archives; "
                 "use the calib.txt of KITTI's odometry calibration archive"
             )
-        mounting = checks.pose(numbers)
-        if np.isnan(mounting).any():
+        to_camera = checks.pose(numbers)
+        if np.isnan(to_camera).any():
             raise InputError("its Tr line is zero or not finite")
-        return mounting
+        return to_camera
 
 
 def read_times(folder: Folder, indices: Sequence[int] | None, count: int) -> Floats | None:
@@ -101,7 +106,10 @@ def read_times(folder: Folder, indices: Sequence[int] | None, count: int) -> Flo
     with reading(path):
         table = parse_table(read_rows(path))
     rows = _rows_of_scans(len(table), indices, count)
-    return None if rows is None or table.shape[1] != 1 else table[rows, 0]
+    if rows is None or table.shape[1] != 1:
+        logger.warning("%s is not used, as it does not hold one time for each of the %d scans", path, count)
+        return None
+    return table[rows, 0]
 
 
 def _pose_file(folder: Folder) -> Path | None:

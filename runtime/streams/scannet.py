@@ -13,25 +13,25 @@ from spacecache.runtime.streams.classes import NYU40_IDS, SCANNET_RAW_IDS
 from spacecache.runtime.streams.decoding import check_file_size, read_values, reading
 from spacecache.runtime.streams.frame import NO_LABEL
 from spacecache.runtime.streams.listing import Folder, numbered
-from spacecache.runtime.streams.options import Options
 
 NO_LABELS = "found no label-filt folder and no <scene>_2d-label-filt.zip beside the frames"
+_WHICH_IDS = (
+    "it may hold ScanNet's raw ids (2 is chair) or NYU40 ids (2 is floor); "
+    "say which with --label-ids raw or --label-ids nyu40"
+)
+_LAST_RAW_ID = 1357
 
 logger = logging.getLogger(__name__)
 
 
 class LabelImages:
-    """A folder or a zip of them. `ids` says what the pixels are, or is None where the layout does not tell."""
+    """A folder or a zip of them. What the pixels are is `stated` by the user, or else `usual` for the layout."""
 
-    def __init__(self, path: Path, ids: str | None) -> None:
-        if ids is None:
-            raise InputError(
-                f"{path} may hold ScanNet's raw ids (2 is chair) or NYU40 ids (2 is floor); "
-                "say which with --label-ids raw or --label-ids nyu40"
-            )
-        self._path = path
-        self._ids = SCANNET_RAW_IDS if ids == "raw" else NYU40_IDS
+    def __init__(self, path: Path, usual: str | None, stated: str | None) -> None:
+        self._path, self._is_raw, self._is_stated = path, (stated or usual) == "raw", stated is not None
         with reading(path):
+            if not (stated or usual):
+                raise InputError(_WHICH_IDS)
             self._archive = None if path.is_dir() else zipfile.ZipFile(path)
             names = self._archive.namelist() if self._archive else Folder(path).names
             self._names = numbered((n for n in names if not PurePosixPath(n).name.startswith(".")), (".png",))
@@ -52,20 +52,24 @@ class LabelImages:
                 ids = read_values(self._path / name)
             if ids.ndim != 2:
                 raise InputError("a label image must have one channel of ids, not colours")
-            return self._ids.to_classes(ids)
+            if self._is_raw and not self._is_stated and ids.itemsize == 1:
+                raise InputError(f"it is 8-bit, unlike ScanNet's own, so {_WHICH_IDS}")
+            if not self._is_raw and ((ids > 255) & (ids <= _LAST_RAW_ID)).any():
+                raise InputError("its ids are too large for NYU40's, which end at 40; pass --label-ids raw")
+            return (SCANNET_RAW_IDS if self._is_raw else NYU40_IDS).to_classes(ids)
 
 
-def find_labels(folder: Folder, scene: str, options: Options) -> tuple[Path, str | None] | None:
-    """Where the label images are, and their ids."""
+def find_labels(folder: Folder, scene: str) -> tuple[Path, str | None] | None:
+    """Where the label images are, and the ids that this layout has, if it tells."""
     sole_scene = len(folder.ending(".sens")) <= 1
     raw = folder.find(f"{scene}_2d-label-filt.zip")
     if sole_scene:
         raw = folder.find("label-filt") or raw or _only(folder.ending("_2d-label-filt.zip"))
     if raw := raw or folder.find(f"{scene}_2d-label.zip"):
-        return raw, options.label_ids or "raw"
+        return raw, "raw"
     # `label` is NYU40 in scannet_frames_25k, but raw when it was unpacked from _2d-label.zip.
     if sole_scene and (path := folder.find("label", "labels")):
-        return path, options.label_ids or ("nyu40" if folder.find("intrinsics_depth.txt") else None)
+        return path, "nyu40" if folder.find("intrinsics_depth.txt") else None
     return None
 
 

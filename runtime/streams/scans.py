@@ -32,8 +32,7 @@ def read_scan(path: Path) -> Scan:
     with reading(path):
         check_file_size(path.stat().st_size)
         if name.endswith(".bin"):
-            table = read_records(path, "<f4", 5 if name.endswith(".pcd.bin") else 4)
-            return Scan(table[:, :3], table[:, 3])
+            return _read_bin(path, 5 if name.endswith(".pcd.bin") else 4)
         if name.endswith(".ply"):
             return scan_from_fields(read_ply(path)[0])
         array = _read_pcd(path) if name.endswith(".pcd") else read_array(path)
@@ -68,6 +67,19 @@ def _scan_from_columns(array: NDArray[Any]) -> Scan:
             raise InputError("columns 4 to 6 have negative values, so they are not r g b; save x y z alone")
         return Scan(table[:, :3], color=table[:, 3:])
     return Scan(table[:, :3], table[:, 3] if table.shape[1] > 3 else None)
+
+
+def _read_bin(path: Path, width: int) -> Scan:
+    table = read_records(path, "<f4", width)
+    # Nothing states the width. Read at a wrong one, coordinates land among the intensities, which are never
+    # negative, except for the -1 that some drivers give a missing return.
+    intensities = table[:, 3]
+    if np.count_nonzero((intensities < 0) & (intensities != -1)) > 0.02 * len(intensities):
+        raise InputError(
+            f"it does not hold {width} float32 for each point: a .bin file has x, y, z and intensity, and a .pcd.bin "
+            "file also the ring; save any other layout as .npy"
+        )
+    return Scan(table[:, :3], table[:, 3])
 
 
 def _read_pcd(path: Path) -> NDArray[Any]:

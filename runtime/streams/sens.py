@@ -65,8 +65,8 @@ def open_sens(path: Path, options: Options) -> Source:
         intrinsics = checks.intrinsics(given, header.depth_shape)
         depth_scale = options.depth_scale or checks.positive(header.depth_scale, "the header's depth scale")
     folder = Folder(path.parent)
-    found = scannet.find_labels(folder, path.stem, options)
-    truth = scannet.LabelImages(*found) if found and options.labels else None
+    found = scannet.find_labels(folder, path.stem)
+    truth = scannet.LabelImages(*found, options.label_ids) if found and options.labels else None
     has_color = any(entry.color_bytes for entry in entries)
 
     def read(position: int) -> Frame:

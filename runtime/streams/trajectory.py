@@ -75,15 +75,26 @@ def read_poses(path: Path) -> tuple[Floats, Floats | None]:
             if not (np.abs(table[:, 0]) < 1e11).all():
                 raise InputError("the first column must be a time in seconds")
             return pose_matrices(table[:, 1:]), table[:, 0]
+        if table.shape[1] == 4:
+            table = _one_matrix_a_row(table)
         if table.shape[1] not in (12, 16):
             raise InputError(
-                f"its lines have {table.shape[1]} numbers; a pose is one line of 12 or 16 (a matrix, row by row) "
-                "or of 8 (timestamp x y z qx qy qz qw)"
+                f"its lines have {table.shape[1]} numbers; a pose is a 3x4 or 4x4 matrix, on one line or a line "
+                "for each row, or one line of 8 (timestamp x y z qx qy qz qw)"
             )
         poses = np.tile(np.eye(4), (len(table), 1, 1))
         poses[:, : table.shape[1] // 4] = table.reshape(len(table), -1, 4)
         poses[~np.isfinite(table).all(1) | ~poses[:, :3].any((1, 2))] = np.nan
         return poses, None
+
+
+def _one_matrix_a_row(table: Floats) -> Floats:
+    """From 4x4 or 3x4 matrices that are written one below another."""
+    is_last_row = (table == (0, 0, 0, 1)).all(1)
+    height = 4 if is_last_row.any() else 3
+    if len(table) % height or (np.flatnonzero(is_last_row) % 4 != 3).any():
+        raise InputError(f"its {len(table)} lines of four numbers are not whole {height}x4 matrices")
+    return table.reshape(-1, height * 4)
 
 
 def _in_named_order(path: Path, rows: list[tuple[int, str]]) -> list[tuple[int, str]]:

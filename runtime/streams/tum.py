@@ -11,9 +11,9 @@ from spacecache.runtime.streams.decoding import reading
 from spacecache.runtime.streams.frame import Frame
 from spacecache.runtime.streams.listing import Folder
 from spacecache.runtime.streams.options import Options
-from spacecache.runtime.streams.rgbd import INTRINSICS_FILES, read_rgbd
+from spacecache.runtime.streams.rgbd import INTRINSICS_FILES, Lens, fit_to_images, read_rgbd, stated_lens
 from spacecache.runtime.streams.source import CAMERA_RATE, Source, absent_frame
-from spacecache.runtime.streams.text import read_matrix, read_rows
+from spacecache.runtime.streams.text import read_rows
 from spacecache.runtime.streams.trajectory import SAME_TIME, Floats, Trajectory, nearest, read_poses
 
 # The dataset's authors recommend these over each camera's own calibration, as the depth is not undistorted.
@@ -38,12 +38,12 @@ def open_tum(folder: Folder, options: Options) -> Source | None:
             raise InputError(f"{color_list}: no colour image is within {SAME_TIME} s of a depth image")
     trajectory = folder.find("groundtruth.txt")
     poses = _poses_at(trajectory, times) if trajectory and options.poses else None
-    intrinsics = options.intrinsics
-    if intrinsics is None and (file := folder.find(*INTRINSICS_FILES)):
-        intrinsics = read_matrix(file).tolist()
-    if intrinsics is None:
+    if not (depth_file := next(filter(None, map(_on_disk, depths[:: len(depths) // 20 + 1])), None)):
+        raise InputError(f"{depth_list} lists images that are not there, such as {depths[0]}")
+    if not (lens := stated_lens(options, folder.find(*INTRINSICS_FILES))):
         logger.info("%s: using TUM's recommended intrinsics, 525,525,319.5,239.5 (see --intrinsics)", folder.name)
-        intrinsics = _INTRINSICS
+        lens = Lens(_INTRINSICS, "TUM's recommended intrinsics")
+    intrinsics = fit_to_images(lens, depth_file, _on_disk(next(filter(None, colors), None)))
 
     def read(position: int) -> Frame:
         depth, color = _on_disk(depths[position]), _on_disk(colors[position])
@@ -52,8 +52,6 @@ def open_tum(folder: Folder, options: Options) -> Source | None:
         pose = None if poses is None else poses[position]
         return read_rgbd(depth, color, bool(color_list), intrinsics, pose, options.depth_scale, _DEPTH_SCALE)
 
-    if not any(map(_on_disk, depths[:: len(depths) // 20 + 1])):
-        raise InputError(f"{depth_list} lists images that are not there, such as {depths[0]}")
     no_poses = None if trajectory else "there is no groundtruth.txt"
     names = [path.stem for path in depths]
     return Source(folder.name, names, read, CAMERA_RATE, times=times, usual_up="z", no_poses=no_poses)

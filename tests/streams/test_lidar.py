@@ -268,3 +268,57 @@ def test_nuscenes(tmp_path):
     assert (stream.class_names, frame.name, frame.timestamp) == (NUSCENES, "scene-0002-1_LIDAR_TOP", 1_532_402_927.5)
     assert frame.labels.tolist() == [3, 6, 255, 255, 15]
     np.testing.assert_allclose(frame.sensor.intensity, STRENGTH, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        lambda i: f"{i}_lidar0",
+        lambda i: f"scan ({i})",
+        lambda i: f"{i}_étage",
+        lambda i: f"{i}_{1_700_000_000 + i / 10:.1f}",
+        lambda i: f"cloud_{1_700_000_000 + i // 10}_{i % 10}00000000",
+        lambda i: f"2024-01-01_12-00-{i // 10:02d}-{i % 10}00",
+    ],
+)
+def test_no_cloud_is_dropped_or_out_of_order_however_it_is_named(tmp_path, name):
+    for index in range(15):
+        np.save(tmp_path / f"{name(index)}.npy", [[index + 1.0, 0, 0]])
+    frames = list(open_stream(tmp_path))
+    assert [frame.sensor.points[0, 0] for frame in frames] == list(range(1, 16))
+    assert len({frame.name for frame in frames}) == 15
+    np.testing.assert_allclose(np.diff([frame.timestamp for frame in frames]), 0.1, atol=1e-5)
+
+
+@pytest.mark.parametrize(("width", "kind"), [(3, "<f4"), (5, "<f4"), (6, "<f4"), (4, "<f8")])
+def test_a_bin_file_of_another_layout_is_refused(tmp_path, width, kind):
+    rng = np.random.default_rng(0)
+    table = np.c_[rng.normal(0, 5, (400, 3)), rng.uniform(0, 1, (400, 3))]
+    table[:, :width].astype(kind).tofile(tmp_path / "0.bin")
+    with pytest.raises(InputError, match="does not hold 4 float32"):
+        list(open_stream(tmp_path))
+
+
+@pytest.mark.parametrize("height", [3, 4])
+def test_matrices_one_below_another(tmp_path, height):
+    for index in range(3):
+        np.save(tmp_path / f"{index}.npy", np.c_[POINTS, STRENGTH])
+    np.savetxt(tmp_path / "poses.txt", rows := POSES[:, :height].reshape(-1, 4))
+    assert_is_the_drive(open_stream(tmp_path))
+    np.savetxt(tmp_path / "poses.txt", rows[1:])
+    with pytest.raises(InputError, match=f"not whole {height}x4 matrices"):
+        open_stream(tmp_path)
+
+
+@pytest.mark.parametrize("text", [True, False])
+def test_a_ply_file_as_pcl_writes_it(tmp_path, text):
+    save_ply(path := tmp_path / "0.ply", text)
+    more = b"element face 0\nelement camera 1\nproperty float view_px\nend_header"
+    path.write_bytes(path.read_bytes().replace(b"end_header", more) + (b"0\n" if text else bytes(4)))
+    np.testing.assert_array_equal(open_stream(path)[0].sensor.points, POINTS)
+
+
+def test_times_that_do_not_fit_are_not_dropped_in_silence(kitti, caplog):
+    (kitti / "times.txt").write_text("0\n5\n")
+    assert open_stream(kitti)[1].timestamp == 0.1
+    assert "times.txt is not used" in caplog.text

@@ -323,3 +323,44 @@ def test_what_is_not_a_stream(scene):
 def test_wrong_options(scene, option):
     with pytest.raises(InputError, match=next(iter(option))):
         open_stream(scene, **option)
+
+
+def rename_frames(scene, name):
+    for path in list(scene.glob("*/*0.*")):
+        path.rename(path.with_stem(name(int(path.stem))))
+
+
+@pytest.mark.parametrize("name", ["{}_cam0".format, "image ({})".format, lambda i: f"{i}_{1e9 + i / 30:.3f}"])
+def test_names_with_more_than_the_frames_number(scene, name):
+    rename_frames(scene, name)
+    assert_is_the_room(open_stream(scene, labels=True), labels=True)
+
+
+def test_names_in_which_no_number_counts_the_frames(scene):
+    rename_frames(scene, lambda i: f"12-{i // 20}-{i % 20}")
+    with pytest.raises(InputError, match="depth: no one number counts the frames"):
+        open_stream(scene)
+
+
+def test_label_images_that_contradict_their_supposed_ids(scene):
+    for index, view in VIEWS.items():
+        Image.fromarray(NYU40_IDS.to_ids(view.labels).astype(np.uint8)).save(scene / f"label-filt/{index}.png")
+    with pytest.raises(InputError, match=r"8-bit.*--label-ids"):
+        list(open_stream(scene, labels=True))
+    assert_is_the_room(open_stream(scene, labels=True, label_ids="nyu40"), labels=True)
+    Image.fromarray(np.full((60, 80), 1165, np.uint16)).save(scene / "label-filt/0.png")
+    with pytest.raises(InputError, match="--label-ids raw"):
+        list(open_stream(scene, labels=True, label_ids="nyu40"))
+
+
+def test_colour_of_another_shape_gets_a_warning(scene, caplog):
+    for path in scene.glob("color/*"):
+        Image.open(path).resize((128, 72)).save(path)
+    open_stream(scene)
+    assert "registered to the depth" in caplog.text
+
+
+def test_tums_intrinsics_are_blamed_when_they_do_not_fit(tum):
+    (tum / "intrinsics.txt").unlink()
+    with pytest.raises(InputError, match=r"TUM's recommended intrinsics: .*80x60"):
+        open_stream(tum)
