@@ -35,7 +35,8 @@ def reading(what: Path | str) -> Iterator[None]:
     except UnidentifiedImageError as error:
         raise InputError(f"{what}: damaged, or not an image") from error
     except Exception as error:
-        raise InputError(f"{what}: damaged or unreadable ({type(error).__name__}: {error})") from error
+        detail = " ".join(str(error).splitlines()[:2])
+        raise InputError(f"{what}: damaged or unreadable ({type(error).__name__}: {detail})") from error
 
 
 def check_file_size(size: int) -> None:

@@ -1,6 +1,8 @@
 """One point cloud, from a file or from named fields."""
 
+import io
 import logging
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -85,15 +87,19 @@ def _read_bin(path: Path, width: int) -> Scan:
 def _read_pcd(path: Path) -> NDArray[Any]:
     from pypcd4.pypcd4 import PointCloud
 
-    with path.open("rb") as file:
-        # The library allocates whatever the header asks for.
-        for line in file.read(4096).splitlines():
-            if line.upper().startswith(b"POINTS"):
-                checks.point_count(int(line.split()[1]))
-            if line.upper().startswith(b"COUNT") and sum(map(int, line.split()[1:])) > 64:
-                raise InputError("it has over 64 values per point; save x, y, z, intensity and rgb alone")
-        file.seek(0)
-        cloud = PointCloud.from_fileobj(file)
+    data = path.read_bytes()
+    if not (last_line := re.search(rb"^DATA +(\w+)", data, re.MULTILINE)):
+        raise InputError("it has no PCD header that ends in a DATA line")
+    # The library allocates whatever the header asks for.
+    for line in data[: last_line.start()].upper().splitlines():
+        if line.startswith(b"POINTS"):
+            checks.point_count(int(line.split()[1]))
+        if line.startswith(b"COUNT") and sum(map(int, line.split()[1:])) > 64:
+            raise InputError("it has over 64 values per point; save x, y, z, intensity and rgb alone")
+    if last_line[1] == b"ascii":
+        # It also takes a space at the end of a line for another value.
+        data = b"\n".join(map(bytes.strip, data.splitlines()))
+    cloud = PointCloud.from_fileobj(io.BufferedReader(io.BytesIO(data)))
     if cloud.pc_data.size != cloud.metadata.points:
         raise InputError(f"it has {cloud.pc_data.size} of its {cloud.metadata.points} points; it may be cut short")
     return np.atleast_1d(cloud.pc_data)

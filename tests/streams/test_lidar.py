@@ -322,3 +322,11 @@ def test_times_that_do_not_fit_are_not_dropped_in_silence(kitti, caplog):
     (kitti / "times.txt").write_text("0\n5\n")
     assert open_stream(kitti)[1].timestamp == 0.1
     assert "times.txt is not used" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["text.ply", "text.pcd"])
+def test_a_text_cloud_with_spaces_at_its_lines_ends(tmp_path, kind):
+    SAVERS[kind](path := tmp_path / kind)
+    path.write_bytes(path.read_bytes().replace(b"\n", b" \r\n") + b" \r\n")
+    sensor = open_stream(path)[0].sensor
+    np.testing.assert_array_equal(np.c_[sensor.points, sensor.color], np.c_[POINTS, COLORS])
