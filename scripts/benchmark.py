@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from spacecache.engines.errors import BackendError, InputError
 from spacecache.scripts.model_options import add_model_arguments, add_reuse_arguments
-from spacecache.scripts.outputs import print_table, progress
-from spacecache.scripts.stream_options import add_stream_arguments, open_from_arguments
+from spacecache.scripts.stream_options import add_stream_arguments, open_from_arguments, seconds
+from spacecache.scripts.terminal import print_table, progress
 
 if TYPE_CHECKING:
     from spacecache.runtime.measure.footage import Footage
@@ -33,12 +33,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     add_reuse_arguments(parser)
     add_stream_arguments(parser)
-
-
-def seconds(text: str) -> float:
-    if not 0 <= float(text) < float("inf"):
-        raise ValueError
-    return float(text)
 
 
 def main(args: argparse.Namespace) -> None:

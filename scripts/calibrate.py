@@ -7,9 +7,10 @@ from pathlib import Path
 from spacecache.engines.errors import InputError
 from spacecache.runtime.cache.settings import MODES
 from spacecache.scripts.model_options import add_model_arguments, model_from_arguments
-from spacecache.scripts.outputs import claim_file, output_path, progress
+from spacecache.scripts.outputs import claim_file, output_path
 from spacecache.scripts.stream_options import add_stream_arguments
 from spacecache.scripts.stream_sets import open_streams, require_poses
+from spacecache.scripts.terminal import progress
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,9 +10,10 @@ from spacecache.calib.compare import grid
 from spacecache.engines.errors import InputError
 from spacecache.engines.files import atomic_path
 from spacecache.scripts.model_options import add_model_arguments, model_from_arguments
-from spacecache.scripts.outputs import UNFINISHED, add_output_arguments, claim_folder, print_table, progress, write_json
+from spacecache.scripts.outputs import UNFINISHED, add_output_arguments, claim_folder, write_json
 from spacecache.scripts.stream_options import add_stream_arguments
 from spacecache.scripts.stream_sets import open_streams, require_same_classes
+from spacecache.scripts.terminal import print_table, progress
 
 if TYPE_CHECKING:
     from spacecache.calib.compare.sweep import Sweep

@@ -9,9 +9,10 @@ from spacecache.engines.errors import InputError
 from spacecache.runtime.cache.settings import ReuseSettings
 from spacecache.scripts.map_options import add_map_cells_argument
 from spacecache.scripts.model_options import add_model_arguments, add_reuse_arguments, model_from_arguments
-from spacecache.scripts.outputs import claim_file, output_path, print_table, progress, write_json
+from spacecache.scripts.outputs import claim_file, output_path, write_json
 from spacecache.scripts.stream_options import add_stream_arguments
 from spacecache.scripts.stream_sets import first_usable, open_streams, require_poses, require_same_classes, settings_for
+from spacecache.scripts.terminal import print_table, progress
 
 _ROWS = {
     "miou": "mIoU",

@@ -19,9 +19,10 @@ from spacecache.runtime.streams.frame import Frame
 from spacecache.runtime.streams.kitti import write_kitti_labels
 from spacecache.runtime.streams.stream import Stream
 from spacecache.scripts.map_files import write_map_files
-from spacecache.scripts.outputs import progress, write_json
+from spacecache.scripts.outputs import write_json
 from spacecache.scripts.picture import write_picture
 from spacecache.scripts.summary import describe
+from spacecache.scripts.terminal import progress
 
 logger = logging.getLogger(__name__)
 

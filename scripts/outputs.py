@@ -1,17 +1,15 @@
-"""Where a command's results go: its folder or file, its JSON, and its tables and progress on the terminal."""
+"""Where a command's results go: its folder or file, and its JSON."""
 
 import argparse
 import json
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from spacecache.engines.errors import InputError
 from spacecache.engines.files import atomic_path
-
-T = TypeVar("T")
 
 # Holds the folder's lock, and an empty file named after each result that is ours.
 _LEDGER = ".spacecache"
@@ -89,25 +87,3 @@ def _locked(lock: Path, result: Path) -> Iterator[None]:
 def write_json(path: Path, data: Any) -> None:
     with atomic_path(path) as partial:
         partial.write_text(json.dumps(data, indent=2, allow_nan=False) + "\n", encoding="utf-8")
-
-
-def progress(items: Iterable[T], description: str, unit: str = "frame") -> Iterable[T]:
-    """Shown only on a terminal."""
-    from tqdm import tqdm
-
-    bar: Iterable[T] = tqdm(items, desc=description, unit=unit, leave=False, disable=None)
-    return bar
-
-
-def print_table(rows: Iterable[Iterable[object]]) -> None:
-    """The first row is the header. Floats get two decimals, and None a dash."""
-    cells = [[format_cell(value) for value in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for first, *rest in cells:
-        print(
-            first.ljust(widths[0]), *(text.rjust(width) for text, width in zip(rest, widths[1:], strict=True)), sep="  "
-        )
-
-
-def format_cell(value: object) -> str:
-    return "-" if value is None or value != value else f"{value:.2f}" if isinstance(value, float) else str(value)

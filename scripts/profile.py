@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from spacecache.engines.files import atomic_path
-from spacecache.scripts.benchmark import seconds
 from spacecache.scripts.model_options import add_model_arguments, add_reuse_arguments
-from spacecache.scripts.outputs import add_output_arguments, claim_folder, print_table, progress, write_json
-from spacecache.scripts.stream_options import add_stream_arguments, open_from_arguments
+from spacecache.scripts.outputs import add_output_arguments, claim_folder, write_json
+from spacecache.scripts.stream_options import add_stream_arguments, open_from_arguments, seconds
+from spacecache.scripts.terminal import print_table, progress
 
 if TYPE_CHECKING:
     from spacecache.runtime.measure.monitor import Monitor

@@ -10,7 +10,7 @@ from jinja2 import Environment
 from matplotlib.figure import Figure
 
 from spacecache.engines.files import atomic_path
-from spacecache.scripts.outputs import format_cell
+from spacecache.scripts.terminal import format_cell
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,12 @@ def numbers(text: str) -> list[float]:
     return [float(word) for word in text.replace(",", " ").split()]
 
 
+def seconds(text: str) -> float:
+    if not 0 <= float(text) < float("inf"):
+        raise ValueError
+    return float(text)
+
+
 def add_stream_arguments(parser: argparse.ArgumentParser) -> None:
     # argparse would take the value in `--up -y` or `--up -1,0,0` for an option, and has no public way to stop that.
     parser._negative_number_matcher = re.compile(r"-[xyzXYZ]$|-\.?\d")

@@ -26,7 +26,7 @@ from spacecache.runtime.scene.belief import Belief, Observation
 from spacecache.runtime.scene.memory import SceneMemory
 from spacecache.runtime.scene.motion import MotionTracker
 from spacecache.runtime.streams.stream import Stream
-from spacecache.scripts.outputs import print_table
+from spacecache.scripts.terminal import print_table
 
 QUEUE_FRAMES = 16
 MOVERS = ("chair", "otherfurniture")

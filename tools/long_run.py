@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 import spacecache
-from spacecache.scripts.outputs import print_table
+from spacecache.scripts.terminal import print_table
 
 WIDTH, HEIGHT, FOCAL, RATE, SPEED = 320, 240, 290.0, 30, 1.0
 HALF_WIDTH, HALF_HEIGHT, REACH = 1.0, 1.2, 4.0

@@ -50,14 +50,7 @@ class Scorer:
 
     def __init__(self, model_classes: Sequence[str], stream: Stream) -> None:
         self.class_names, self.absent_is_zero = stream.class_names, stream.iou_rule == "zero"
-        true = {_plain(name): number for number, name in enumerate(stream.class_names)}
-        self.to_true = np.full(256, NO_LABEL, np.uint8)
-        self.to_true[: len(model_classes)] = [true.get(_plain(name), NO_LABEL) for name in model_classes]
-        if (self.to_true == NO_LABEL).all():
-            raise InputError(
-                f"the model's classes ({', '.join(model_classes[:4])}, ...) share no name with those of {stream.name} "
-                f"({', '.join(stream.class_names[:4])}, ...), so it cannot be scored there"
-            )
+        self.to_true = match_classes(model_classes, stream.class_names, stream.name)
         self.all, self.moving = Confusion(stream.class_names), Confusion(stream.class_names)
 
     def add(self, frame: Frame, result: Result) -> None:
@@ -92,6 +85,19 @@ class Scorer:
             "moving_accuracy": self.moving.accuracy,
             "iou": iou,
         }
+
+
+def match_classes(model_classes: Sequence[str], true_classes: Sequence[str], source: str) -> NDArray[np.uint8]:
+    """For each of a model's 256 possible labels, the true class of the same name, or NO_LABEL."""
+    true = {_plain(name): number for number, name in enumerate(true_classes)}
+    to_true = np.full(256, NO_LABEL, np.uint8)
+    to_true[: len(model_classes)] = [true.get(_plain(name), NO_LABEL) for name in model_classes]
+    if (to_true == NO_LABEL).all():
+        raise InputError(
+            f"the model's classes ({', '.join(model_classes[:4])}, ...) share no name with those of {source} "
+            f"({', '.join(true_classes[:4])}, ...), so it cannot be scored there"
+        )
+    return to_true
 
 
 def _plain(name: str) -> str:

@@ -8,13 +8,11 @@ from numpy.typing import NDArray
 from scipy.spatial import KDTree
 
 from spacecache.engines.errors import InputError
-from spacecache.runtime.measure.accuracy import Confusion, Scorer
+from spacecache.runtime.measure.accuracy import Confusion, match_classes
 from spacecache.runtime.scene.scene import Scene
 from spacecache.runtime.streams.classes import SCANNET
 from spacecache.runtime.streams.frame import NO_LABEL
 from spacecache.runtime.streams.mesh import read_labelled_mesh
-from spacecache.runtime.streams.options import Options
-from spacecache.runtime.streams.source import CAMERA_RATE, Source, absent_frame
 from spacecache.runtime.streams.stream import Stream
 
 Mesh = tuple[NDArray[np.float64], NDArray[np.uint8]]
@@ -31,8 +29,7 @@ def mesh_of(stream: Stream) -> Mesh:
 
 class MeshScorer:
     def __init__(self, model_classes: Sequence[str]) -> None:
-        meshes = Source("ScanNet's meshes", [], lambda _: absent_frame("a mesh"), CAMERA_RATE, class_names=SCANNET)
-        self.to_true = Scorer(model_classes, Stream(meshes, Options())).to_true
+        self.to_true = match_classes(model_classes, SCANNET, "ScanNet's meshes")
         self.all, self.reached = Confusion(SCANNET), Confusion(SCANNET)
         self.evicted = 0
 
