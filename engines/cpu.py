@@ -9,6 +9,7 @@ from torch.nn import functional
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from spacecache.engines.kernels import Affine, PatchIndex, TorchKernels
+from spacecache.engines.replay import bucket_for
 
 # oneDNN's products use the widest vectors on any x86 processor; PyTorch's default library does so only on Intel's.
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
@@ -137,6 +138,5 @@ def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool = False) 
 
 
 def _bucket(rows: int) -> int:
-    """oneDNN compiles a routine for each shape, so row counts are rounded up, by at most a quarter."""
-    step = max(8, 1 << max(0, rows.bit_length() - 3))
-    return -(-rows // step) * step
+    """oneDNN compiles a routine for each shape, so row counts are rounded up."""
+    return bucket_for(rows, 8)

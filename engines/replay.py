@@ -7,6 +7,12 @@ from torch import Tensor
 Step = Callable[..., tuple[Tensor, ...]]
 
 
+def bucket_for(count: int, least_step: int) -> int:
+    """`count` rounded up to one of four sizes in each doubling, so by at most a quarter."""
+    step = max(least_step, 1 << max(0, count.bit_length() - 3))
+    return -(-count // step) * step
+
+
 class Replay:
     """Calls `step(*rows, *tables, *options)`.
 
@@ -14,7 +20,7 @@ class Replay:
 
     - `rows` share their length, and so does every result. Without rows, results keep the shapes they have.
     - Results are valid until the next call with the same step and options.
-    - Each of the `tables` has a length of its own.
+    - Each of the `tables` has a length of its own. Those that are always equally long stay so.
     - Padding is -1 in signed integer tensors and 0 in others. It must not change a real row or any state.
     - `options` are hashable constants, or tensors whose shapes seldom change; with `step` they name the recording.
     - The step does not write to its arguments, which may be copies.

@@ -25,7 +25,7 @@ class Status(IntEnum):
 
 @dataclass(frozen=True)
 class StageCount:
-    """An encoder stage's tokens: all of them, those computed (halos included), and those read from the cache."""
+    """An encoder stage's tokens: all of them, those computed, and those read from the cache."""
 
     tokens: int
     computed: int

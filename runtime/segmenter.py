@@ -26,6 +26,7 @@ from spacecache.runtime.scene.memory import SceneMemory
 from spacecache.runtime.scene.motion import MotionTracker
 from spacecache.runtime.scene.scene import Scene
 from spacecache.runtime.streams.frame import Frame
+from spacecache.runtime.streams.pose_watch import PoseWatcher
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +62,7 @@ class Segmenter:
     @torch.inference_mode()
     def reset(self) -> None:
         """Starts a new sequence."""
-        self.timeline = Timeline(self.settings)
+        self.timeline, self.poses = Timeline(self.settings), PoseWatcher()
         self.cache.clear()
         self.motion.clear()
         self.mapper.clear()
@@ -94,20 +95,20 @@ class Segmenter:
     def _label(self, scan: Scan, started: float) -> Result:
         places = self._locate(scan)
         belief = self.memory.recall(places) if places and self._remembers else None
-        plan = self.cache.plan(places, belief, self.timeline.interval) if places else Plan(Work.whole(scan.pyramid), {})
+        plan = self.cache.plan(places, belief, self.timeline.interval) if places else Plan(Work.whole(scan.pyramid))
         self.on_step("lookup")
 
         output = observation = None
         if plan.work:
+            belief = self.motion.follow(belief) if belief and self.settings.memory else belief
             output = self.compute(scan, plan.work)
             observation = Observation(scan, plan.work.decoder[0].computed, output.logits.float().softmax(1))
-            belief = self.motion.follow(belief) if belief and self.settings.memory else belief
-        scores = self._scores(belief, observation, plan.provisional)
+        scores = self._scores(belief, observation, plan.guessed)
         (records,) = self.backend.replay(pack_voxels, [scores, plan.reused, plan.provisional])
         self.on_step("label")
 
-        if places and output and observation:
-            self.cache.commit(places, plan, output, observation)
+        if places and plan.work and output and observation:
+            self.cache.commit(places, plan.work, output, observation)
         if belief and observation:
             self.memory.commit(belief, observation, replace=self.settings.uses_scene and not self.settings.memory)
             self.motion.remember(belief)
@@ -122,7 +123,7 @@ class Segmenter:
         self.cache.report(plan, result.latency_ms)
         return result
 
-    def _scores(self, belief: Belief | None, observation: Observation | None, provisional: Tensor | None) -> Tensor:
+    def _scores(self, belief: Belief | None, observation: Observation | None, guessed: Tensor | None) -> Tensor:
         """(voxels, classes): the network's where it ran, and the memory's elsewhere."""
         if observation is None:
             assert belief is not None
@@ -133,10 +134,10 @@ class Segmenter:
             )
             if belief and len(scores) < len(observation.scan.pyramid[0]):
                 scores = belief.scores.index_copy(0, observation.voxels, scores)
-        return belief.guess(scores, provisional) if belief and provisional is not None else scores
+        return belief.guess(scores, guessed) if belief and guessed is not None and len(guessed) else scores
 
     def compute(self, scan: Scan, work: Work) -> Output:
-        features = scan.features()
+        features = scan.features(work.inputs)
         self.on_step("features")
         coord = scan.coord if self.network.spec.rope_input == "coord" else None
         return Forward(self.network, self.backend, scan.pyramid, features, coord, self.on_step)(work)
@@ -145,6 +146,7 @@ class Segmenter:
         """The scan's place in the world, if anything is to be carried between frames."""
         if scan.frame.pose is None or not (self.settings.stages or self._remembers):
             return None
+        self.poses.see(scan.frame)
         if self.map and not self.timeline.reaches(scan):
             self.timeline.flush()
             self.timeline.anchor = self.mapper.move(scan)

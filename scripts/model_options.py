@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from spacecache.calib.file import load_calibration
+from spacecache.engines.errors import InputError
 from spacecache.runtime.cache.settings import MODES, ReuseSettings
 
 if TYPE_CHECKING:
@@ -36,7 +37,12 @@ def add_reuse_arguments(parser: argparse.ArgumentParser) -> None:
     add("--memory", choices=("on", "off"), help="blend each prediction with earlier ones (default: on with reuse)")
     add("--budget-ms", type=float, metavar="MS", help="compute only the most urgent regions that fit")
     add("--lifetime", type=float, metavar="SECONDS", help="the longest that a feature is reused")
-    add("--refresh", type=float, metavar="SHARE", help="regions: the share of each frame that is computed again")
+    add(
+        "--refresh",
+        type=float,
+        metavar="SHARE",
+        help="regions: the usual share of a frame that is computed again",
+    )
     add("--confidence", type=float, metavar="P", help="paper, context: cache only regions that are surer")
     add("--stages", type=stage_numbers, metavar="N,N", help="the stages whose features are cached")
     add("--cache-mb", type=float, metavar="MB", help="the most that cached features may take (default: 1024)")
@@ -59,4 +65,12 @@ def settings_from_arguments(args: argparse.Namespace) -> ReuseSettings:
     given = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
     if args.memory is not None:
         given["memory"] = args.memory == "on"
-    return replace(ReuseSettings() if args.calibration is None else load_calibration(args.calibration), **given)
+    if args.calibration is None:
+        return ReuseSettings(**given)
+    calibrated = load_calibration(args.calibration)
+    if args.mode not in (None, "auto", calibrated.mode):
+        raise InputError(
+            f"{args.calibration} holds settings for --reuse {calibrated.mode}, which do not suit {args.mode}: "
+            "leave out --reuse or --calibration"
+        )
+    return replace(replace(calibrated, **given), mode=calibrated.mode)

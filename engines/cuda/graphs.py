@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from spacecache.engines.replay import Replay, Step
+from spacecache.engines.replay import Replay, Step, bucket_for
 
 # Records a function without running it, and returns what runs the recording.
 Recorder = Callable[[Callable[[], None]], Callable[[], None]]
@@ -21,12 +21,12 @@ _FINE_BUCKETS = 16
 # Outgrowing a buffer means recording again, so buffers have room for twice what was seen.
 _LEAST_ROWS, _HEADROOM, _LEAST_HEADROOM = 1024, 2, 1.5
 _MOST_PROGRAMS = 96
+# A shared launch gives each 65,536 elements to one block of threads, which leaves the GPU idle for a large tensor.
+_MOST_SHARED = 1 << 15
 
 
 def round_up(count: int) -> int:
-    """The next bucket, of four to each doubling."""
-    unit = max(_SMALLEST_BUCKET, 1 << max(0, count.bit_length() - 3))
-    return max(1, -(-count // unit)) * unit
+    return bucket_for(max(1, count), _SMALLEST_BUCKET)
 
 
 def ladder(capacity: int) -> list[int]:
@@ -194,12 +194,14 @@ def _run_into(step: Step, inputs: Sequence[object], outputs: Sequence[Tensor]) -
 
 
 def _copy_all(copies: Iterable[tuple[Tensor, Tensor]]) -> None:
-    """One launch for all contiguous tensors of a type."""
+    """One launch for all small contiguous tensors of a type."""
     groups: defaultdict[Hashable, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
     for target, source in copies:
         if target.shape != source.shape:
             raise ValueError(f"a step's results must be as long as its rows: {source.shape} is not {target.shape}")
-        if target.numel():
+        if target.numel() > _MOST_SHARED:
+            target.copy_(source)
+        elif target.numel():
             targets, sources = groups[target.dtype, source.is_contiguous()]
             targets.append(target)
             sources.append(source)

@@ -2,8 +2,6 @@
 
 from dataclasses import replace
 
-import torch
-
 from spacecache.runtime.cache.keys import Places
 from spacecache.runtime.cache.manager import CacheManager, Plan
 from spacecache.runtime.cache.settings import Policy, ReuseSettings
@@ -42,4 +40,4 @@ class _Skipper(CacheManager):
             self._to_skip = self.period - 1
             return super().plan(places, belief, interval)
         self._to_skip -= 1
-        return Plan(None, {}, torch.ones_like(is_known), ~is_known)
+        return Plan.from_memory(~is_known)

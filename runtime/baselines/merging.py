@@ -81,11 +81,11 @@ class MergingForward(Forward):
     def encode(self, table: Tensor, selection: Selection, finer: Selection | None) -> tuple[Tensor, ...]:
         stage = self.network.stages[selection.level.number]
         if finer is None:
-            tokens, sources = Tokens(selection.level, selection.computed), self.sources(selection, None)
+            tokens, sources = Tokens(selection.level, selection.computed), self.sources(selection)
             self.flops.add_stem(sources)
         else:
             tokens = self._left[-1].parents()
-            sources = self.sources(tokens.selection, self._left[-1].selection)
+            sources = self._left[-1].selection.rows(self.sources(tokens.selection))
         self._entered.append(tokens)
         x = stage.enter(table, sources)
         x, tokens = self._run(stage.blocks, x, x, tokens)

@@ -36,7 +36,7 @@ class Tokens:
 
     @cached_property
     def neighbours(self) -> Tensor:
-        return self.selection.neighbours()
+        return self.selection.rows(self.selection.of_computed(self.level.around))
 
     @cached_property
     def taps(self) -> Any:

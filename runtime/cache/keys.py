@@ -1,7 +1,6 @@
 """Region keys: one positive int64 for each cell of each level of the world lattice."""
 
 from functools import cached_property
-from itertools import accumulate
 
 import numpy as np
 import torch
@@ -24,16 +23,20 @@ def pack(voxels: Tensor) -> Tensor:
     return z.add(y, alpha=1 << AXIS_BITS).add_(x, alpha=1 << 2 * AXIS_BITS).add_(_HALF * _EACH_AXIS)
 
 
-def coarsen(keys: Tensor, level: int) -> Tensor:
+def coarsen(keys: Tensor, level: int | Tensor) -> Tensor:
     """The keys of the cells at `level` that hold some voxels: their lowest corner, with the level in the top bits."""
     low_bits = ((1 << level) - 1) * _EACH_AXIS
-    return (keys & ~low_bits) | (level << 3 * AXIS_BITS) if level else keys
+    return (keys & ~low_bits) | (level << 3 * AXIS_BITS)
+
+
+def level_of(keys: Tensor) -> Tensor:
+    return keys >> 3 * AXIS_BITS
 
 
 def unpack(keys: Tensor) -> tuple[Tensor, Tensor]:
     """The (N, 3) lowest voxels and the (N,) levels of cells."""
     voxels = torch.stack([keys >> 2 * AXIS_BITS, keys >> AXIS_BITS, keys], 1) & (1 << AXIS_BITS) - 1
-    return voxels - _HALF, keys >> 3 * AXIS_BITS
+    return voxels - _HALF, level_of(keys)
 
 
 class Places:
@@ -49,33 +52,28 @@ class Places:
     def keys(self) -> Tensor:
         """The keys of all the world pyramid's cells, finest level first."""
         voxel_keys = pack(self.world[0].coord + self._corner)
-        return torch.cat([coarsen(level.of_first_voxel(voxel_keys), level.number) for level in self.world])
-
-    def by_level(self, values: Tensor) -> tuple[Tensor, ...]:
-        """Splits values that are in the order of `keys`."""
-        return torch.split(values, [len(level) for level in self.world])
+        coarse = coarsen(voxel_keys.index_select(0, self.world.first_voxels), self.world.coarse_levels)
+        return torch.cat([voxel_keys, coarse])
 
     def token_keys(self, level: int) -> Tensor:
         """The region of each of the network's tokens. Where it sees the sensor's frame, tokens can share one."""
         if self.scan.in_world:
-            return self.by_level(self.keys)[level]
+            return self.keys[self.world[level].start : self.world[level].end]
         return coarsen(pack(self._token_centres[level].long() + self._corner), level)
 
     def at_voxels(self, values: Tensor) -> Tensor:
         """Values of the world pyramid's voxels, for each of the network's."""
         return values if self.scan.in_world else values.index_select(0, self.scan.world.of_point.clamp(min=0))
 
+    def cell_of_voxel(self, level: int) -> Tensor:
+        """For each of the network's voxels, the world pyramid's token at a level."""
+        return self.at_voxels(self.world[level].of_voxel)
+
     def to_world(self, voxels: Tensor) -> tuple[Tensor, Tensor]:
         """The world pyramid's voxels for some of the network's, ascending, and which of the given ones each is."""
         if self.scan.in_world:
             return voxels, self.world[0].tokens[: len(voxels)]
         return stable_sort(self.scan.world.of_point.index_select(0, voxels).clamp(min=0))
-
-    @cached_property
-    def holders(self) -> Tensor:
-        """(levels, world voxels) int64: the places in `keys` of the cells that hold each voxel."""
-        starts = accumulate((len(level) for level in self.world), initial=0)
-        return torch.stack([level.of_voxel + start for level, start in zip(self.world, starts, strict=False)])
 
     @cached_property
     def _token_centres(self) -> list[Tensor]:

@@ -2,15 +2,18 @@
 
 import math
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from spacecache.engines.backend import Backend
-from spacecache.engines.indexing import take
+from spacecache.engines.indexing import any_of, count_by, take
+from spacecache.runtime.cache import urgency
 from spacecache.runtime.cache.settings import Policy
-from spacecache.runtime.geometry.pyramid import Level, Pyramid
-from spacecache.runtime.scene.belief import COLOR, WEIGHT, Belief, view_quality
+from spacecache.runtime.model.spec import NetworkSpec
+from spacecache.runtime.scene.belief import Belief
 
 # Seconds that a change may wait for the network.
 PERIOD = 1 / 3
@@ -18,44 +21,39 @@ PERIOD = 1 / 3
 COVERAGE_LEVEL = 1
 # A voxel whose colour is this far from its cell's, summed over red, green and blue in 0..1, shows something else.
 COLOR_CHANGE = 0.6
-# So many unseen voxels change a region however large it is.
-CHANGED_VOXELS = 24
-# So many suffice if they stand apart from all that was seen, which the sensor's noise does not.
-DETACHED_VOXELS = 3
-# Even a certain prediction may be wrong.
-LEAST_DOUBT = 0.003
-# Stray unseen voxels are mostly noise, so they rank above certain voxels but below doubtful ones.
-UNSEEN_GAIN = 0.05
+# So many unseen voxels change a region however large it is, and so many that have another colour than they had.
+CHANGED_VOXELS, RECOLORED_VOXELS = 24, 8
 # After a pause, a refresh spends the credit of at most this many frames.
 MOST_FRAMES_SAVED = 10
 
 
-@dataclass(frozen=True)
-class Survey:
-    belief: Belief
-    regions: Level
-    unseen: Tensor  # (voxels,) bool
-    sizes: Tensor  # (regions,) voxels, as floats
-    novelty: Tensor  # (regions,) unseen voxels; 0 where they are too few to count
+class Survey(NamedTuple):
+    """How a frame differs from the memory. Valid until the next survey."""
 
-    def provisional(self) -> Tensor:
-        return self.unseen | (self.novelty > 0).index_select(0, self.regions.of_voxel)
+    unseen: Tensor  # (voxels,) bool
+    provisional: Tensor  # (voxels,) bool: unseen, or in a changed region
+    sizes: Tensor  # (regions,) voxels
+    novelty: Tensor  # (regions,) unseen voxels; 0 where they are too few to count
 
 
 @dataclass(frozen=True)
 class Choice:
-    """Masks by level. `encoded` holds the misses and their halo, and `decoded` the misses with their ancestors."""
+    """Masks. Below the top level, the encoder and the decoder compute the same tokens."""
 
-    encoded: dict[int, Tensor]
-    decoded: dict[int, Tensor]
     provisional: Tensor  # (voxels,)
+    inputs: Tensor  # (voxels,): those that the stem may read
+    blocks: Tensor  # the top level's tokens that the decoder needs
+    encoded: list[Tensor]  # by level
+    hits: list[Tensor]  # by level, from 1
 
 
 class RegionScheduler:
     """A region is a token of the last stage but one, and a block is a token of the last."""
 
-    def __init__(self, policy: Policy, backend: Backend) -> None:
+    def __init__(self, network: NetworkSpec, policy: Policy, backend: Backend) -> None:
         self.policy, self.backend = policy, backend
+        # The stages below the regions that only convolve.
+        self._local = [number for number, stage in enumerate(network.encoder[:-2]) if not stage.attention]
         # The share of a frame that the latency budget has room for.
         self.allowance = math.inf
         self.clear()
@@ -64,46 +62,46 @@ class RegionScheduler:
         self._last_refresh, self._frames_waited = -math.inf, 0
 
     def survey(self, belief: Belief) -> Survey:
-        scan = belief.places.scan
-        regions = scan.pyramid[-2]
-        rows = [
-            belief.of_voxels(belief.age, COVERAGE_LEVEL),
-            belief.of_voxels(belief.rows[:, COLOR].contiguous(), COVERAGE_LEVEL),
-        ]
-        unseen, counted = self.backend.replay(self._find_unseen, [*rows, scan.color])
-        sizes, unseen_count = regions.sum_voxels(counted).unbind(1)
-        enough = (sizes * (1 - self.policy.coverage)).clamp(max=CHANGED_VOXELS)
-        return Survey(belief, regions, unseen, sizes, unseen_count * (unseen_count >= enough))
+        places, regions = belief.places, belief.places.scan.pyramid[-2]
+        cell, cells = places.cell_of_voxel(COVERAGE_LEVEL), places.world[COVERAGE_LEVEL]
+        tables = [cell, regions.of_voxel, *belief.reading[1:], belief.age[cells.start : cells.end], regions.tokens]
+        found = self.backend.replay(self._survey, [], tables)
+        return Survey(*(x[: len(cell)] for x in found[:2]), *(x[: len(regions)] for x in found[2:]))
 
-    def should_run(self, survey: Survey, interval: float) -> bool:
+    def should_run(self, survey: Survey, time: float, interval: float) -> bool:
         """Many small updates cost more and see less than a few larger ones, so changes are gathered for a while."""
         self._frames_waited += 1
-        is_due = self._is_due(survey.belief.places.time, interval)
-        return is_due or bool(survey.novelty.sum() >= min(self.policy.gate, 0.9) * len(survey.unseen))
+        least = min(self.policy.gate, 0.9) * len(survey.unseen)
+        return self._is_due(time, interval) or int(survey.novelty.sum()) >= least
 
-    def choose(self, survey: Survey, found: dict[int, tuple[Tensor, Tensor]], interval: float) -> Choice:
-        """`found` has each cached stage's slots and ages."""
-        belief, regions = survey.belief, survey.regions
-        scan, time = belief.places.scan, belief.places.time
-        pyramid, (slots, age) = scan.pyramid, found[regions.number]
-        credit = 0.0
-        if self._is_due(time, interval):
-            credit = self.policy.refresh * min(self._frames_waited, MOST_FRAMES_SAVED)
-            self._last_refresh, self._frames_waited = time, 0
+    def choose(
+        self, belief: Belief, survey: Survey, rows: dict[int, Tensor], ages: dict[int, Tensor], interval: float
+    ) -> Choice:
+        """`rows` and `ages` are the feature cache's, by stage."""
+        places, scan, replay = belief.places, belief.places.scan, self.backend.replay
+        *_, regions, blocks = levels = list(scan.pyramid)
+        share, frames = 0.0, min(self._frames_waited, MOST_FRAMES_SAVED)
+        if self._is_due(places.time, interval):
+            share, self._last_refresh, self._frames_waited = self.policy.refresh, places.time, 0
 
-        evidence = belief.of_voxels(belief.rows[:, WEIGHT], COVERAGE_LEVEL)
-        (gain,) = self.backend.replay(
-            _expected_gain, [belief.scores, evidence, view_quality(scan), scan.voxels.sizes, survey.unseen]
-        )
-        gain, detached = regions.sum_voxels(torch.cat([gain, _detached(belief, self.policy.lifetime)], 1)).unbind(1)
-        novelty = torch.maximum(survey.novelty, detached * (detached >= DETACHED_VOXELS))
-        rows = [survey.sizes, novelty, gain, slots, age, regions.parent]
-        limits = scan.floats([credit, self.allowance, 1 / len(survey.unseen), 1 / len(regions)])
-        misses, overdue = self.backend.replay(_most_urgent, rows, [pyramid[-1].children], [limits])
+        cells = places.world[COVERAGE_LEVEL]
+        scores, evidence, _ = belief.reading
+        voxels = [scores, evidence[:, COVERAGE_LEVEL], scan.margin, scan.voxels.sizes, survey.unseen]
+        voxels += [places.cell_of_voxel(COVERAGE_LEVEL), regions.of_voxel]
+        others = [belief.age[cells.start : cells.end], cells.around, survey.novelty]
+        gain, novelty, doubt = replay(urgency.assess, [], [*voxels, *others], [self.policy.lifetime])
 
-        decoded = _with_relatives(pyramid, misses)
-        provisional = (survey.unseen | overdue.index_select(0, regions.of_voxel)) & ~decoded[0]
-        return Choice(self._encoded(pyramid, decoded, found[len(pyramid) - 1][0]), decoded, provisional)
+        count, number = len(regions), regions.number
+        found = [survey.sizes, novelty[:count], gain[:count], rows[number], ages[number], regions.parent]
+        limits = scan.floats([share, frames, self.allowance, 1 / len(survey.unseen), 1 / count])
+        misses, overdue = replay(urgency.most_urgent, found, [blocks.children], [limits, doubt])
+
+        tables: list[Tensor | None] = [misses, overdue, blocks.children, survey.unseen, regions.of_voxel]
+        for finer, level in pairwise(levels):
+            tables += [finer.parent, rows[level.number], level.around if level.number in self._local else None]
+        lengths = map(len, [levels[0], levels[0], blocks, *levels, *levels[1:]])
+        masks = [mask[:length] for mask, length in zip(replay(_spread, [], tables), lengths, strict=True)]
+        return Choice(masks[0], masks[1], masks[2], masks[3 : 3 + len(levels)], masks[3 + len(levels) :])
 
     def report(self, share: float, milliseconds: float) -> None:
         """Learns from a frame that computed `share` of its voxels how much the budget has room for."""
@@ -116,78 +114,40 @@ class RegionScheduler:
         """Whether the next frame would come too late."""
         return time + 0.85 * interval - self._last_refresh > PERIOD
 
-    def _find_unseen(self, age: Tensor, remembered: Tensor, color: Tensor | None) -> tuple[Tensor, Tensor]:
-        unseen = age >= self.policy.lifetime
-        if color is not None:
-            unseen |= (remembered - color).abs_().sum(1) > COLOR_CHANGE
-        return unseen, torch.stack([torch.ones_like(age), unseen.float()], 1)
+    def _survey(
+        self, cell: Tensor, region: Tensor, evidence: Tensor, distance: Tensor, age: Tensor, regions: Tensor
+    ) -> tuple[Tensor, ...]:
+        def count(mask: Tensor) -> Tensor:
+            return count_by(region, mask, len(regions))
 
-    def _encoded(self, pyramid: Pyramid, decoded: dict[int, Tensor], top_slots: Tensor) -> dict[int, Tensor]:
-        """Stages with a cache see their surroundings in it. The finer ones compute a halo of one cell instead."""
-        encoded, first, top = dict(decoded), self.policy.stages[0], pyramid[-1]
-        halo = min(1, first - 1)
-        encoded[halo] = take(encoded[halo], pyramid[halo].around).any(1)
-        for number in range(halo):
-            encoded[number] = encoded[halo].index_select(0, pyramid[number].ancestor(halo))
-        for number in range(halo + 1, first):
-            encoded[number] = take(encoded[number - 1], pyramid[number].children).any(1)
-        # A block keeps its features while most of its regions do.
-        missed = take(decoded[top.number - 1], top.children).sum(1)
-        encoded[top.number] = decoded[top.number] & ((top_slots == 0) | (missed > (top.children >= 0).sum(1) / 2))
-        return encoded
+        (own_differs, differs), own_is_known = (distance.T > COLOR_CHANGE).unbind(), evidence[:, 0] > 0
+        # On the border between two colours, a voxel is always unlike its cell's mean, but not unlike its own past.
+        unseen = take(age >= self.policy.lifetime, cell) | (differs & (own_differs | ~own_is_known))
+        sizes, novelty, recolored = count(region >= 0), count(unseen), count(differs & own_differs & own_is_known)
+        enough = (sizes * (1 - self.policy.coverage)).clamp(max=CHANGED_VOXELS)
+        novelty *= (novelty >= enough) | (recolored >= RECOLORED_VOXELS)
+        return unseen, unseen | take(novelty > 0, region), sizes, novelty
 
 
-def _detached(belief: Belief, lifetime: float) -> Tensor:
-    """(voxels, 1): 1 where neither the voxel's cell nor any beside it was seen."""
-    places = belief.places
-    cells, seen = places.world[COVERAGE_LEVEL], places.by_level(belief.age)[COVERAGE_LEVEL] < lifetime
-    return places.at_voxels((~take(seen, cells.around).any(1)).float().index_select(0, cells.of_voxel))[:, None]
+def _spread(
+    misses: Tensor, overdue: Tensor, members: Tensor, unseen: Tensor, region: Tensor, *tables: Any
+) -> tuple[Tensor, ...]:
+    """From the missed regions to a `Choice`'s masks, in its order.
 
-
-def _expected_gain(scores: Tensor, evidence: Tensor, quality: Tensor, points: Tensor, unseen: Tensor) -> tuple[Tensor]:
-    """How likely each voxel's label is wrong, how much that matters, and how much one more look would count.
-
-    Things matter more than the walls and floor around them, so a class counts more the less of the view it fills.
+    `tables` has three for each level above the voxels: the finer level's parents, and its own cache rows and, if it
+    reads only the hits beside its misses, its neighbours.
     """
-    probabilities = scores / scores.sum(1, keepdim=True).clamp(min=1e-30)
-    mass = probabilities.sum(0)
-    rarity = probabilities @ (1 / (mass / mass.sum().clamp(min=1) + 0.005))
-    doubt = (1 - probabilities.amax(1)).clamp(min=0) ** 1.5 + LEAST_DOUBT
-    gain = doubt * rarity**0.75 * quality / (evidence + quality + 1e-9) + UNSEEN_GAIN * unseen
-    return ((gain * points.clamp(min=0).sqrt())[:, None],)
-
-
-def _most_urgent(
-    sizes: Tensor,
-    novelty: Tensor,
-    gain: Tensor,
-    slots: Tensor,
-    age: Tensor,
-    block: Tensor,
-    members: Tensor,
-    limits: Tensor,
-) -> tuple[Tensor, Tensor]:
-    """The misses, and the regions that should be among them: changed ones first, then expired, then doubtful."""
-    credit, allowance, per_voxel, per_region = limits.unbind()
-    # About half of the work follows the voxels, and half the regions.
-    cost = (sizes * per_voxel + (sizes > 0) * per_region) / 2
-    overdue = (novelty > 0) | (slots == 0)
-    optional = cost * ~overdue
-    own = torch.stack([torch.where(overdue | (sizes == 0), 0, gain * age.sqrt()), optional, novelty, sizes], 1)
-    worth, price, new, size = take(take(own, members).sum(1), block).unbind(1)
-    refresh = worth / (worth + price / per_voxel).clamp(min=1e-9)
-    order = torch.where(overdue, 2 + (novelty > 0) * (1 + new / size.clamp(min=1)), refresh).argsort(
-        descending=True, stable=True
-    )
-    spent = cost[order].cumsum(0) - cost[order]
-    fits = (optional[order].cumsum(0) <= credit) & (spent <= allowance)
-    return torch.empty_like(fits).scatter_(0, order, fits), overdue
-
-
-def _with_relatives(pyramid: Pyramid, misses: Tensor) -> dict[int, Tensor]:
-    """For every level, the tokens inside or above the missed regions."""
-    top = len(pyramid) - 1
-    masks = {top: take(misses, pyramid[top].children).any(1), top - 1: misses}
-    for number in reversed(range(top - 1)):
-        masks[number] = masks[number + 1].index_select(0, pyramid[number].parent)
-    return masks
+    parents, rows, arounds = tables[::3], tables[1::3], tables[2::3]
+    missed = take(misses, members).sum(1)
+    # A block keeps its features while most of its regions do.
+    encoded = [misses, (missed > 0) & ((rows[-1] == 0) | (missed > (members >= 0).sum(1) / 2))]
+    for parent in parents[-2::-1]:
+        encoded.insert(0, take(encoded[0], parent))
+    read = [
+        torch.ones_like(mask) if around is None else any_of(mask, around)
+        for mask, around in zip(encoded[1:], arounds, strict=True)
+    ]
+    hits = [(found > 0) & ~mask & is_read for found, mask, is_read in zip(rows, encoded[1:], read, strict=True)]
+    provisional = (unseen | take(overdue, region)) & ~encoded[0]
+    # The stem reaches two voxels, which is one cell of the next level.
+    return provisional, take(read[0], parents[0]), missed > 0, *encoded, *hits

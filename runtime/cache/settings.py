@@ -30,7 +30,7 @@ class ReuseSettings:
     lifetime: float | None = None
     # paper, context: a region is cached only while its mean confidence is above this.
     confidence: float | None = None
-    # regions: the share of each frame that is computed again although it has not changed, most doubtful first.
+    # regions: the share of a frame that is computed again although it has not changed; more in a doubtful view.
     refresh: float | None = None
     # regions: the share of the view that may be new before the network runs ahead of its three times a second.
     gate: float | None = None
@@ -74,8 +74,8 @@ class ReuseSettings:
         stages = () if mode == "off" else tuple(sorted(set(policy.stages)))
         if mode != "off" and not stages:
             raise InputError(f"{mode} needs at least one stage to cache")
-        if mode == "regions" and not (1 <= stages[0] <= count - 2 and len(stages) == count - stages[0]):
-            raise InputError(f"regions caches every stage from 1, 2 or {count - 2} to the last, not {stages}")
+        if mode == "regions" and (count < 3 or stages != tuple(range(1, count))):
+            raise InputError(f"regions needs three stages or more and caches all but the first, not {stages}")
         if policy.budget_ms is not None and mode != "regions":
             raise InputError(f"a latency budget needs the regions mode, and reuse is {mode}")
         return replace(policy, stages=stages)
@@ -93,7 +93,7 @@ class Policy:
     scene_cells: int
     confidence: float = 0.85
     refresh: float = 0.045
-    gate: float = 0.04
+    gate: float = 0.1
     coverage: float = 0.8
     budget_ms: float | None = None
     blend: FittedBlend | None = None
@@ -118,7 +118,7 @@ _RANGES = {
 
 
 def _automatic_mode(model: ModelSpec) -> str:
-    """A narrow halo serves convolutions, but not the attention that PTv3 and Utonia have at every stage."""
+    """Regions run the first stage and the decoder without context, which does not serve attention there."""
     network = model.network
     is_local = not any(stage.attention for stage in network.encoder[:2]) and not any(s.blocks for s in network.decoder)
     return "regions" if is_local and model.preprocessing.centred and len(network.encoder) > 2 else "context"

@@ -12,7 +12,7 @@ from spacecache.engines.errors import InputError
 from spacecache.runtime.cache.keys import TRAVEL, Places
 from spacecache.runtime.cache.settings import Policy
 from spacecache.runtime.geometry.scan import Scan
-from spacecache.runtime.streams.frame import Cloud, DepthImage, Frame
+from spacecache.runtime.streams.frame import Cloud, DepthImage, Frame, pixels
 from spacecache.runtime.streams.source import CAMERA_RATE, LIDAR_RATE
 
 logger = logging.getLogger(__name__)
@@ -126,11 +126,9 @@ def _compare(last: _View, frame: Frame) -> tuple[float, float]:
     """
     if not isinstance(frame.sensor, DepthImage) or frame.pose is None or not len(last.points):
         return 1.0, 0.0
-    (fx, fy, cx, cy), relative = frame.sensor.intrinsics, np.linalg.solve(frame.pose, last.pose)
+    relative = np.linalg.solve(frame.pose, last.pose)
     points = last.points @ relative[:3, :3].T + relative[:3, 3]
-    x, y, z = points[points[:, 2] > 0.05].T
-    u, v = np.rint(x / z * fx + cx).astype(int), np.rint(y / z * fy + cy).astype(int)
-    inside = (u >= 0) & (u < frame.shape[1]) & (v >= 0) & (v < frame.shape[0])
-    z, reading = z[inside], frame.sensor.depth[v[inside], u[inside]]
+    rows, columns, inside = pixels(points, frame.sensor.intrinsics, frame.shape)
+    z, reading = points[inside, 2], frame.sensor.depth[rows[inside], columns[inside]]
     differs = (np.abs(reading - z) > _TOLERANCE + _TOLERANCE_PER_SQUARE_METRE * z * z)[reading > 0]
     return len(z) / len(last.points), float(differs.mean()) if len(differs) >= 50 else 0.0

@@ -10,88 +10,98 @@ from torch import Tensor
 from torch.nn import functional
 
 from spacecache.engines.backend import Backend
-from spacecache.engines.indexing import segment_sum
+from spacecache.engines.indexing import run_starts, segment_sum
 from spacecache.runtime.geometry.curves import GRID_BITS, morton
 
 
 class Level:
     """The tokens of one stage, in Morton order. Each table is worked out when it is first needed."""
 
-    def __init__(self, pyramid: "Pyramid", number: int, of_voxel: Tensor, size: int) -> None:
-        self.pyramid, self.number, self.size = pyramid, number, size
-        self.of_voxel = of_voxel  # (voxels,) int64: the token that holds each voxel
+    def __init__(self, pyramid: "Pyramid", number: int) -> None:
+        self.pyramid, self.number = pyramid, number
+        self.start, self.end = pyramid.starts[number : number + 2]
 
     def __len__(self) -> int:
-        return self.size
+        return self.end - self.start
 
     @cached_property
     def tokens(self) -> Tensor:
-        return torch.arange(self.size, device=self.of_voxel.device)
+        return self.pyramid.counting[: len(self)]
+
+    @cached_property
+    def of_voxel(self) -> Tensor:
+        """(voxels,) int64: the token that holds each voxel."""
+        return self.pyramid.holders[self.number] - self.start if self.number else self.tokens
 
     @cached_property
     def first_voxel(self) -> Tensor:
-        return torch.searchsorted(self.of_voxel, self.tokens) if self.number else self.tokens
+        return self._share(self.pyramid.first_voxels) if self.number else self.tokens
 
     @cached_property
     def codes(self) -> Tensor:
-        return self.of_first_voxel(self.pyramid.codes) >> (3 * self.number)
+        return self.pyramid.cell_codes[self.start : self.end]
 
     @cached_property
     def coord(self) -> Tensor:
         """(N, 3) int32, in this level's cells."""
-        return self.of_first_voxel(self.pyramid.coord) >> self.number
+        return self._share(self.pyramid.coarse_coord) if self.number else self.pyramid.coord
 
     @cached_property
     def parent(self) -> Tensor:
-        return self.ancestor(self.number + 1)
+        return self.pyramid.parents[self.start : self.end]
 
     @cached_property
     def children(self) -> Tensor:
         """(N, 8) int32 tokens of the finer level by octant, -1 where there is none."""
-        finer = self.pyramid[self.number - 1]
-        table = torch.full((self.size * 8,), -1, dtype=torch.int32, device=self.of_voxel.device)
-        return table.index_copy_(0, (finer.codes & 7).add_(finer.parent, alpha=8), finer.tokens.int()).view(-1, 8)
+        return self._share(self.pyramid.children)
 
     @cached_property
     def around(self) -> Tensor:
         """The 3x3x3 neighbour map of all tokens."""
         return self.neighbours(self.tokens, 3)
 
-    def ancestor(self, number: int) -> Tensor:
-        return self.of_first_voxel(self.pyramid[number].of_voxel)
-
     def sum_voxels(self, values: Tensor) -> Tensor:
         """(voxels, C) floats summed over each token."""
-        return segment_sum(values, self.first_voxel) if self.number else values
+        return segment_sum(values, self.first_voxel, self.pyramid[0].tokens) if self.number else values
 
     def neighbours(self, tokens: Tensor, size: int) -> Tensor:
-        """(len(tokens), size³) int32, -1 at empty taps."""
+        """(len(tokens), size³) int32 for ascending tokens, -1 at empty taps."""
+        backend = self.pyramid.backend
         if self.number + 1 == len(self.pyramid):
-            return self._search_neighbours(tokens, size)
-        coarser = self.pyramid[self.number + 1]
-        parent, octant = self.parent.index_select(0, tokens), self.codes.index_select(0, tokens) & 7
-        return self.pyramid.backend.kernels.neighbours(coarser.around, coarser.children, parent, octant, size)
+            (found,) = backend.replay(_search_neighbours, [self.pick(self.coord, tokens)], [self.codes], [size])
+            return found.clone()
+        coarser, octants = self.pyramid[self.number + 1], self.pyramid.octants[self.start : self.end]
+        parent, octant = self.pick(self.parent, tokens), self.pick(octants, tokens)
+        return backend.kernels.neighbours(coarser.around, coarser.children, parent, octant, size)
 
-    def _search_neighbours(self, tokens: Tensor, size: int) -> Tensor:
-        cells = self.coord[tokens].T[:, :, None] + _offsets(size, tokens.device)[:, None]
-        inside = cells.clamp(0, (1 << GRID_BITS) - 1)
-        wanted = morton(inside)
-        place = torch.searchsorted(self.codes, wanted).clamp(max=self.size - 1)
-        return torch.where((self.codes[place] == wanted) & (inside == cells).all(0), place, -1).int()
+    def pick(self, values: Tensor, tokens: Tensor) -> Tensor:
+        """The rows of `values` for some ascending tokens."""
+        return values if len(tokens) == len(self) else values.index_select(0, tokens)
 
     def of_first_voxel(self, values: Tensor) -> Tensor:
         return values.index_select(0, self.first_voxel) if self.number else values
 
+    def _share(self, coarse: Tensor) -> Tensor:
+        voxels = self.pyramid.starts[1]
+        return coarse[self.start - voxels : self.end - voxels]
+
 
 class Pyramid:
-    """`codes` (N,) are distinct and ascending, and `coord` (N, 3) int32 their cells; N is at least 1."""
+    """`codes` (N,) are distinct and ascending, and `coord` (N, 3) int32 their cells; N is at least 1.
+
+    The tokens of all levels in a row, finest first, are the *cells*, and those above the voxels the *coarse* cells.
+    A table is made for all of them at once, which takes as few launches as for one level.
+    """
 
     def __init__(self, codes: Tensor, coord: Tensor, levels: int, backend: Backend) -> None:
         self.codes, self.coord, self.backend = codes, coord, backend
-        holders = backend.replay(_find_holders, [codes], options=[levels])
-        last = torch.stack([holder[-1] for holder in holders]).tolist()
+        (holders,) = backend.replay(_find_holders, [codes], options=[levels])
+        # (levels, voxels) int64: the cells that hold each voxel.
+        self.holders = holders.T.clone(memory_format=torch.contiguous_format)
+        self.starts: list[int] = [0, *(last + 1 for last in self.holders[:, -1].tolist())]
+        self.counting = torch.arange(self.starts[-1], device=codes.device)
         # The levels point back through a weak proxy, so that a frame's tables are freed without the cycle collector.
-        self._levels = [Level(weakref.proxy(self), n, holders[n].clone(), last[n] + 1) for n in range(levels)]
+        self._levels = [Level(weakref.proxy(self), number) for number in range(levels)]
 
     def __len__(self) -> int:
         return len(self._levels)
@@ -102,6 +112,59 @@ class Pyramid:
     def __iter__(self) -> Iterator[Level]:
         return iter(self._levels)
 
+    def by_level(self, values: Tensor) -> tuple[Tensor, ...]:
+        """Splits values that are in the order of the cells."""
+        return values.split_with_sizes([len(level) for level in self._levels])
+
+    @cached_property
+    def coarse_levels(self) -> Tensor:
+        return self._places // len(self.codes) + 1
+
+    @cached_property
+    def first_voxels(self) -> Tensor:
+        """Of the coarse cells."""
+        return self._places % len(self.codes)
+
+    @cached_property
+    def coarse_coord(self) -> Tensor:
+        return self.coord.index_select(0, self.first_voxels).bitwise_right_shift_(self.coarse_levels[:, None].int())
+
+    @cached_property
+    def cell_codes(self) -> Tensor:
+        return torch.cat([self.codes, self.codes.index_select(0, self.first_voxels) >> 3 * self.coarse_levels])
+
+    @cached_property
+    def octants(self) -> Tensor:
+        return self.cell_codes & 7
+
+    @cached_property
+    def parents(self) -> Tensor:
+        """For the cells below the top level, as tokens of the next."""
+        return self._tokens.index_select(0, self._parent_cells)
+
+    @cached_property
+    def children(self) -> Tensor:
+        """Of the coarse cells."""
+        below, voxels = len(self._parent_cells), len(self.codes)
+        table = self.coord.new_full((self.starts[-1] - voxels, 8), -1)
+        places = self.octants[:below].add(self._parent_cells, alpha=8).sub_(8 * voxels)
+        table.view(-1).index_copy_(0, places, self._tokens[:below].int())
+        return table
+
+    @cached_property
+    def _places(self) -> Tensor:
+        """Where each coarse cell begins in the flattened rows of `holders` after the first."""
+        return run_starts(self.holders[1:].flatten(), self.starts[1], self.starts[-1])
+
+    @cached_property
+    def _parent_cells(self) -> Tensor:
+        above = self.holders[2:].flatten().index_select(0, self._places[: self.starts[-2] - self.starts[1]])
+        return torch.cat([self.holders[1], above])
+
+    @cached_property
+    def _tokens(self) -> Tensor:
+        return torch.cat([level.tokens for level in self._levels])
+
     def mean_positions(self, position: Tensor) -> list[Tensor]:
         """(voxels, 3) positions at every level, each the plain mean of its direct children."""
         means = [position]
@@ -111,9 +174,20 @@ class Pyramid:
         return means
 
 
-def _find_holders(codes: Tensor, levels: int) -> tuple[Tensor, ...]:
-    changed = functional.pad(codes[1:] ^ codes[:-1], (1, 0))
-    return tuple((changed >= 8**number).cumsum(0) for number in range(levels))
+def _find_holders(codes: Tensor, levels: int) -> tuple[Tensor]:
+    # Padding never begins a cell: against it, the difference is negative or 0.
+    changed = functional.pad(codes[1:] ^ codes[:-1], (1, 0), value=8**levels)
+    begins = torch.stack([changed >= 8**number for number in range(levels)])
+    return (begins.flatten().cumsum(0).sub_(1).view(levels, -1).T,)
+
+
+def _search_neighbours(coord: Tensor, codes: Tensor, size: int) -> tuple[Tensor]:
+    cells = coord.T[:, :, None] + _offsets(size, coord.device)[:, None]
+    inside = cells.clamp(0, (1 << GRID_BITS) - 1)
+    wanted = morton(inside)
+    # The mask makes padding the largest code.
+    place = torch.searchsorted(codes & (1 << 62) - 1, wanted).clamp(max=len(codes) - 1)
+    return (torch.where((codes[place] == wanted) & (inside == cells).all(0), place, -1).int(),)
 
 
 @cache

@@ -93,9 +93,8 @@ class Scan:
             coord = coord - torch.cat([(low[:2] + high[:2]) / 2, low[2:]])
         return coord * self.preprocessing.scale
 
-    @cached_property
-    def normals(self) -> Tensor:
-        """(voxels, 3), in the frame that the network sees."""
+    def normals(self, voxels: Tensor | None = None) -> Tensor:
+        """(voxels, 3), in the frame that the network sees. Given `voxels`, only those rows need be right."""
         frame, rotation = self.frame, self.placement.rotation
         if frame.normals is not None:
             to_upright = upright(frame.up)
@@ -105,23 +104,26 @@ class Scan:
             normals = cloud_normals(self.points, self.pyramid)
         else:
             options = [self.depth, self._camera, max(1, round(SAMPLE_ANGLE * abs(frame.sensor.intrinsics[0])))]
-            (normals,) = self.backend.replay(self.backend.kernels.depth_normals, [self.voxels.source], options=options)
+            pixels = self.voxels.source if voxels is None else self.voxels.source.index_select(0, voxels)
+            (normals,) = self.backend.replay(self.backend.kernels.depth_normals, [pixels], options=options)
+            if voxels is not None:
+                normals = torch.zeros_like(self.points).index_copy_(0, voxels, normals)
         return normals @ self.floats(rotation.T) if self.in_world else normals.clone()
 
-    def features(self) -> Tensor:
-        """(voxels, in_channels) float32."""
-        return torch.cat([self._feature(name) for name in self.preprocessing.features], 1)
+    def features(self, voxels: Tensor | None = None) -> Tensor:
+        """(voxels, in_channels) float32. Given `voxels`, only those rows need be right."""
+        return torch.cat([self._feature(name, voxels) for name in self.preprocessing.features], 1)
 
     def floats(self, values: ArrayLike) -> Tensor:
         return self.backend.upload(np.array(values, np.float32, order="C"))
 
-    def _feature(self, name: Feature) -> Tensor:
+    def _feature(self, name: Feature, voxels: Tensor | None) -> Tensor:
         sensor = self.frame.sensor
         if name not in self.preprocessing.blank:
             if name == "coord":
                 return self.coord
             if name == "normal":
-                return self.normals
+                return self.normals(voxels)
             if name == "color" and self.color is not None:
                 low, high = self.preprocessing.color_range
                 return self.color * (high - low) + low
@@ -159,13 +161,19 @@ class Scan:
 
     def _place(self, points: Tensor) -> Tensor:
         """(N, 3) sensor points as (3, N) voxels from the placement's base."""
-        offset, rotation = self.placement.offset[:, None], self.placement.rotation / self.voxel_size
-        return torch.addmm(self.floats(offset), self.floats(rotation), points.T)
+        return self._transform(np.c_[self.placement.rotation / self.voxel_size, self.placement.offset], points)
+
+    def _transform(self, matrix: np.ndarray, points: Tensor) -> Tensor:
+        """(3, N) from a (3, 4) matrix. A GPU may multiply matrices in TF32, which puts far points in other voxels."""
+        *axes, moved = torch.split(self.floats(matrix), 1, 1)
+        for axis, values in zip(axes, points.T.contiguous(), strict=True):
+            moved = torch.addcmul(moved, axis, values)
+        return moved
 
     def _as_trained(self, points: Tensor) -> Tensor:
         box, mounting = self.preprocessing.clamp, self.frame.mounting
         if self.preprocessing.vehicle_frame and mounting is not None:
-            points = torch.addmm(self.floats(mounting[:3, 3]), points, self.floats(mounting[:3, :3].T))
+            points = self._transform(mounting[:3], points).T
         return points if box is None else points.clamp(self.floats(box[:3]), self.floats(box[3:]))
 
     def _of_voxels(self, values: np.ndarray) -> Tensor:

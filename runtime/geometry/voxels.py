@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from spacecache.engines.backend import Backend
 from spacecache.engines.cells import REACH as REACH
-from spacecache.engines.indexing import stable_sort
+from spacecache.engines.indexing import run_starts, stable_sort
 from spacecache.engines.kernels import TorchKernels
 from spacecache.runtime.geometry.pyramid import Pyramid
 
@@ -38,7 +38,7 @@ def _collect(grouped: tuple[Tensor, ...], levels: int, backend: Backend) -> Voxe
     count = int(holder[-1]) + 1
     if not count:
         return None
-    bounds = torch.searchsorted(holder, torch.arange(count + 1, device=holder.device))
+    bounds = functional.pad(run_starts(holder, 0, count), (0, 1), value=len(holder))
     # The middle of a voxel's pixels is likelier than the first to lie on its main surface.
     middle = (bounds[:-1] + bounds[1:]) >> 1
     source = order.index_select(0, middle)

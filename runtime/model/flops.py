@@ -14,7 +14,7 @@ class FlopCounter:
 
     def __init__(self, spec: NetworkSpec) -> None:
         self.spec, self.dense = spec, 0
-        self._taps: list[tuple[Tensor, int]] = []
+        self._empty_taps: list[tuple[Tensor, int]] = []
 
     def add_encoder(self, number: int, sources: Tensor, neighbours: Tensor | None, visible: int) -> None:
         """`sources` has a row per computed token: at stage 0, the stem's neighbour map."""
@@ -47,8 +47,10 @@ class FlopCounter:
         self.dense += 2 * tokens * stage.blocks * per_token
 
     def total(self) -> int:
-        counts = torch.stack([count for count, _ in self._taps]).tolist() if self._taps else []
-        return self.dense + sum(2 * int(count) * cost for count, (_, cost) in zip(counts, self._taps, strict=True))
+        counts = torch.stack([count for count, _ in self._empty_taps]).tolist() if self._empty_taps else []
+        return self.dense + sum(2 * int(n) * cost for n, (_, cost) in zip(counts, self._empty_taps, strict=True))
 
     def _add_taps(self, neighbours: Tensor, multiply_adds: int) -> None:
-        self._taps.append((torch.count_nonzero(neighbours + 1), multiply_adds))
+        """Counts all taps, and each empty one as -1. A sum of another type would first copy the whole map."""
+        self.dense += 2 * neighbours.numel() * multiply_adds
+        self._empty_taps.append((neighbours.clamp(max=0).sum(dtype=neighbours.dtype), multiply_adds))

@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from spacecache.engines.backend import Backend
+from spacecache.engines.indexing import rows_of
 from spacecache.engines.replay import Replay
 from spacecache.runtime.geometry.curves import curve_codes
 from spacecache.runtime.geometry.patches import Patches, cut_patches
@@ -26,6 +27,15 @@ class Output:
     # Per encoder stage, the parts of the computed tokens' cache entries, where the selection asks to save them.
     entries: list[tuple[Tensor, ...]]
     flops: FlopCounter
+
+
+class _View(NamedTuple):
+    """How a stage runs, and the arguments of `_geometry` that it takes."""
+
+    replay: Replay
+    rows: list[Tensor | None]
+    tables: list[Tensor | None]
+    patches: tuple[Patches, ...] | None
 
 
 class Forward:
@@ -53,7 +63,9 @@ class Forward:
             entry = self.encode(table, selection, work.encoder[number - 1] if number else None)
             (output, table), hits = entry[:2], selection.hits
             if hits is not None and hits.outputs is not None:
-                output, table = torch.cat([output, hits.outputs[0]]), torch.cat([table, hits.outputs[1]])
+                table = torch.cat([table, hits.outputs[1]])
+                if work.decoder[number].computed is not selection.computed:
+                    output = torch.cat([output, hits.outputs[0]])
             encoded.append(output)
             entries.append(entry)
             self.on_step(f"stage {number}")
@@ -68,53 +80,37 @@ class Forward:
         level, stage = selection.level, self.network.stages[selection.level.number]
         if not len(selection.computed):
             return tuple(table.new_zeros(0, width) for width in stage.entry_widths)
-        sources, geometry = self.sources(selection, finer), self.geometry(stage.blocks, selection)
-        self.flops.add_encoder(level.number, sources, geometry.neighbours, len(selection.visible))
-        return self._replay(stage.blocks, geometry)(
-            _encode, [sources, *geometry[:3]], [table, *geometry[3:6]], [geometry.patches, stage, selection.save]
-        )
+        sources = self.sources(selection)
+        replay, rows, tables, patches = self._view(stage.blocks, selection, None if level.number else sources)
+        # A recording serves whole and partial frames alike, so that neither waits for a new one.
+        listed = None if finer is None or (finer.is_whole and not replay.pads) else finer.with_outputs
+        options = [patches, replay.pads, stage, selection.save]
+        neighbours, *entry = replay(_encode, [sources, *rows], [table, listed, *tables], options)
+        self.flops.add_encoder(level.number, sources, None if rows[1] is None else neighbours, selection.visible_count)
+        return tuple(entry)
 
     def decode(self, encoded: Tensor, coarse: Tensor | None, work: Work, number: int) -> Tensor:
         """What level `number` hands to the next finer one; from level 0, the logits."""
         selection, level = work.decoder[number], self.pyramid[number]
-        if not (selection.is_whole and work.encoder[number].is_whole):
+        if selection.computed is not work.encoder[number].computed:
             encoded = encoded.index_select(0, work.encoder[number].rows(selection.computed))
-        parent = None if coarse is None else work.decoder[number + 1].rows(selection.of_computed(level.parent))
+        parent = None if coarse is None else selection.of_computed(level.parent)
+        if parent is not None and not work.decoder[number + 1].is_whole:
+            parent = torch.searchsorted(work.decoder[number + 1].computed, parent)
         stage = self.network.decoder[number] if number < len(self.network.decoder) else None
-        blocks = stage.blocks if isinstance(stage, DecoderStage) else None
-        geometry = self.geometry(blocks, selection)
-        self.flops.add_decoder(number, len(selection.computed), geometry.neighbours)
-        return self._replay(blocks, geometry)(
-            _decode, [encoded, parent, *geometry[:3]], [coarse], [geometry.patches, stage, self.network.up[number]]
-        )[0]
+        replay, rows, tables, patches = self._view(stage.blocks if isinstance(stage, DecoderStage) else None, selection)
+        options = [patches, replay.pads, stage, self.network.up[number]]
+        neighbours, out = replay(_decode, [encoded, parent, *rows], [coarse, *tables], options)
+        self.flops.add_decoder(number, len(selection.computed), None if rows[1] is None else neighbours)
+        return out
 
-    def sources(self, selection: Selection, finer: Selection | None) -> Tensor:
-        """The rows that each computed token enters its stage from: its children's, or those under the stem."""
-        if finer is not None:
-            return finer.rows(selection.of_computed(selection.level.children))
+    def sources(self, selection: Selection) -> Tensor:
+        """What each computed token enters its stage from: its children, or the voxels under the stem."""
+        if selection.level.number:
+            return selection.of_computed(selection.level.children)
         if self.network.spec.stem_size > 1:
             return selection.level.neighbours(selection.computed, self.network.spec.stem_size)
         return selection.computed[:, None]
-
-    def geometry(self, blocks: Blocks | None, selection: Selection) -> Geometry:
-        if blocks is None or not blocks.spec.blocks:
-            return Geometry(None, None, None, None, None, None, None)
-        spec, count, visible = blocks.spec, len(selection.computed), selection.visible
-        position = live = patches = None
-        if spec.attention:
-            if spec.rope_base is not None:
-                position = self.positions[selection.level.number].index_select(0, visible)
-            if len(visible) > spec.patch_size:
-                orders = range(min(spec.blocks, len(self.network.spec.orders)))
-                patches = tuple(self._cut(selection, order, spec.patch_size) for order in orders)
-            elif self.backend.replay.pads and _can_replay(blocks):
-                live = torch.ones_like(visible, dtype=torch.bool)
-        own = [None if values is None else values[:count] for values in (position, live)]
-        cached = [
-            None if values is None or selection.context is None else values[count:] for values in (position, live)
-        ]
-        neighbours = selection.neighbours() if spec.conv else None
-        return Geometry(neighbours, own[0], own[1], selection.context, cached[0], cached[1], patches)
 
     @cached_property
     def positions(self) -> list[Tensor]:
@@ -145,29 +141,72 @@ class Forward:
             self._patches[key] = cut_patches(codes, len(selection.computed), size)
         return self._patches[key]
 
-    def _replay(self, blocks: Blocks | None, geometry: Geometry) -> Replay:
-        """Patches have counts of their own, and with so many tokens a launch costs little beside the work."""
-        return self.backend.replay if geometry.patches is None and _can_replay(blocks) else Replay()
+    def _view(self, blocks: Blocks | None, selection: Selection, stem: Tensor | None = None) -> _View:
+        level, replay = selection.level, self.backend.replay
+        around, position, patches = None, level.coord, None
+        if blocks is not None and blocks.spec.blocks:
+            spec = blocks.spec
+            if spec.conv:
+                around = self._around(selection, stem)
+            if spec.attention and spec.rope_base is not None:
+                position = self.positions[level.number]
+            if spec.attention and selection.visible_count > spec.patch_size:
+                orders = range(min(spec.blocks, len(self.network.spec.orders)))
+                patches = tuple(self._cut(selection, order, spec.patch_size) for order in orders)
+            # Patches have counts of their own, and with so many tokens a launch costs little beside the work.
+            # Engines take exact token counts.
+            if patches or not all(isinstance(unit, Convolution | AttentionRun) for unit in blocks.units):
+                replay = Replay()
+        cached = None if selection.hits is None or selection.context is None else selection.hits.tokens
+        return _View(replay, [selection.computed, around], [position, cached, selection.context], patches)
+
+    def _around(self, selection: Selection, stem: Tensor | None) -> Tensor:
+        size = self.network.spec.stem_size
+        if stem is not None and size > 1:
+            middle = slice(size // 2 - 1, size // 2 + 2)
+            return stem.view(-1, size, size, size)[:, middle, middle, middle].flatten(1)
+        # Only the coarser levels' maps are needed whole, for the next finer one.
+        if selection.level.number or selection.is_whole:
+            return selection.of_computed(selection.level.around)
+        return selection.level.neighbours(selection.computed, 3)
 
 
-def _can_replay(blocks: Blocks | None) -> bool:
-    """Engines take exact token counts, so a stage that holds one is not padded."""
-    return blocks is None or all(isinstance(unit, Convolution | AttentionRun) for unit in blocks.units)
+def _geometry(
+    blocks: Blocks,
+    computed: Tensor,
+    around: Tensor | None,
+    position: Tensor,
+    hits: Tensor | None,
+    context: Tensor | None,
+    patches: tuple[Patches, ...] | None,
+    is_padded: bool,
+) -> Geometry:
+    """From a level's tokens to the rows of its stage. `position` has a row for every token of the level."""
+    tokens = computed if hits is None else torch.cat([computed, hits])
+    if around is not None and (is_padded or len(computed) < len(position)):
+        around = rows_of(around, tokens, len(position))
+    if not blocks.spec.attention:
+        return Geometry(around, None, None, context, None)
+    turned = None if blocks.spec.rope_base is None else position.index_select(0, tokens.clamp(min=0))
+    return Geometry(around, turned, tokens >= 0 if is_padded else None, context, patches)
 
 
 def _encode(*arguments: Any) -> tuple[Tensor, ...]:
-    sources, neighbours, position, live, table, context, context_position, context_live, patches, stage, save = (
-        arguments
+    """The neighbour map that the stage used, without columns if it has none, and its entry."""
+    sources, computed, around, table, listed, position, hits, context, patches, is_padded, stage, save = arguments
+    if listed is not None:
+        sources = rows_of(sources, listed, 8 * len(position))
+    geometry = _geometry(stage.blocks, computed, around, position, hits, context, patches, is_padded)
+    return sources[:, :0] if geometry.neighbours is None else geometry.neighbours, *stage(
+        table, sources, geometry, save
     )
-    geometry = Geometry(neighbours, position, live, context, context_position, context_live, patches)
-    entry: tuple[Tensor, ...] = stage(table, sources, geometry, save)
-    return entry
 
 
 def _decode(*arguments: Any) -> tuple[Tensor, ...]:
-    x, parent, neighbours, position, live, coarse, patches, stage, up = arguments
+    x, parent, computed, around, coarse, position, _, _, patches, is_padded, stage, up = arguments
     if coarse is not None:
         coarse = coarse.index_select(0, parent.clamp(min=0))
     if stage is None:
-        return (up(x, coarse),)
-    return (up(stage(x, coarse, Geometry(neighbours, position, live, None, None, None, patches))),)
+        return x[:, :0], up(x, coarse)
+    geometry = _geometry(stage.blocks, computed, around, position, None, None, patches, is_padded)
+    return x[:, :0] if geometry.neighbours is None else geometry.neighbours, up(stage(x, coarse, geometry))

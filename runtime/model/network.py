@@ -19,13 +19,10 @@ from spacecache.runtime.model.spec import NetworkSpec, StageSpec
 class Geometry(NamedTuple):
     """What a stage's blocks know of their M computed tokens and of the H cached ones that they can see."""
 
-    # (M, 27) int32: a computed token's row, -1 at an empty tap, or -2 - row for a cached token.
-    neighbours: Tensor | None
-    position: Tensor | None  # (M, 3), for RoPE
-    live: Tensor | None  # (M,) bool, false in padding
+    neighbours: Tensor | None  # (M, 27) int32 rows among the M + H, -1 at an empty tap
+    position: Tensor | None  # (M + H, 3), for RoPE
+    visible: Tensor | None  # (M + H,) bool, false in padding
     context: Tensor | None  # (H, saved_width)
-    context_position: Tensor | None
-    context_live: Tensor | None
     patches: Sequence[Patches] | None
 
 
@@ -55,20 +52,17 @@ class Blocks(Layer):
     def forward(self, x: Tensor, branch: Tensor, geometry: Geometry) -> tuple[Tensor, list[Tensor]]:
         """The output and the tensors to save. `branch` is what the first convolution reads."""
         neighbours, context = geometry.neighbours, geometry.context
-        if neighbours is not None and context is not None:
-            neighbours = torch.where(neighbours < -1, len(x) - 2 - neighbours, neighbours)
         taps = None if neighbours is None else self.kernels.index_taps(neighbours)
-        rope = self.rope(_join(geometry.position, geometry.context_position))
+        rope = self.rope(geometry.position)
         rope = None if rope is None else rope.to(x.dtype)
-        visible = _join(geometry.live, geometry.context_live)
         contexts = [None] * len(self.units) if context is None else context.split(self.saved_widths, 1)
         saved: list[Tensor] = []
         for unit, cached in zip(self.units, contexts, strict=True):
             if isinstance(unit, Convolution):
                 saved.append(branch)
-                x = branch = unit(_join(branch, cached), taps, x)
+                x = branch = unit(branch if cached is None else torch.cat([branch, cached]), taps, x)
             else:
-                x, branch, keys_and_values = unit(x, rope, cached, geometry.patches, visible)
+                x, branch, keys_and_values = unit(x, rope, cached, geometry.patches, geometry.visible)
                 saved += keys_and_values
         return x, saved
 
@@ -160,7 +154,3 @@ class Network(nn.Module):
             if isinstance(layer, Layer):
                 layer.kernels = backend.kernels
         return network
-
-
-def _join(own: Tensor | None, cached: Tensor | None) -> Tensor | None:
-    return own if own is None or cached is None else torch.cat([own, cached])

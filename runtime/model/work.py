@@ -6,6 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from spacecache.engines.indexing import rows_of
 from spacecache.runtime.geometry.pyramid import Level, Pyramid
 
 
@@ -38,34 +39,30 @@ class Selection:
         return None if self.hits is None else self.hits.context
 
     @cached_property
+    def with_outputs(self) -> Tensor:
+        """The tokens that the stage's output has rows for."""
+        return self.computed if self.hits is None or self.hits.outputs is None else self._with_hits
+
+    @cached_property
     def visible(self) -> Tensor:
         """The tokens that the computed ones can see: themselves, then the hits that have context."""
-        return self.computed if self.hits is None or self.context is None else self._tokens
+        return self.computed if self.context is None else self._with_hits
+
+    @property
+    def visible_count(self) -> int:
+        return len(self.computed) + (0 if self.context is None else len(self.context))
 
     def of_computed(self, values: Tensor) -> Tensor:
-        return values if self.is_whole else values.index_select(0, self.computed)
+        return self.level.pick(values, self.computed)
 
     def rows(self, tokens: Tensor) -> Tensor:
-        """The table rows of `tokens`, int32; -1 for -1 and for tokens that are neither computed nor hits."""
-        return tokens.int() if self.is_whole else self._rows[tokens]
-
-    def neighbours(self) -> Tensor:
-        """The computed tokens' 3x3x3 map, numbered as `Geometry.neighbours` is."""
-        if self.is_whole:
-            return self.level.around
-        count = len(self.computed)
-        cached = -1 if self.context is None else count - 2 - self._rows
-        return torch.where(self._rows < count, self._rows, cached)[self.of_computed(self.level.around)]
+        """The output's rows for `tokens`, int32; -1 for -1 and for tokens that have none."""
+        return tokens.int() if self.is_whole else rows_of(tokens, self.with_outputs, len(self.level))
 
     @cached_property
-    def _tokens(self) -> Tensor:
-        return self.computed if self.hits is None else torch.cat([self.computed, self.hits.tokens])
-
-    @cached_property
-    def _rows(self) -> Tensor:
-        """By token, with one more entry at the end for the index -1 to find."""
-        rows = self.computed.new_full((len(self.level) + 1,), -1, dtype=torch.int32)
-        return rows.index_copy_(0, self._tokens, self.level.tokens[: len(self._tokens)].int())
+    def _with_hits(self) -> Tensor:
+        assert self.hits is not None
+        return torch.cat([self.computed, self.hits.tokens])
 
 
 @dataclass(frozen=True)
@@ -74,6 +71,8 @@ class Work:
 
     encoder: list[Selection]
     decoder: list[Selection]
+    # The voxels whose input features the stem reads, if not all.
+    inputs: Tensor | None = None
 
     @classmethod
     def whole(cls, pyramid: Pyramid) -> "Work":

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,23 +29,37 @@ def faded(age: Tensor) -> Tensor:
     return (age / -DECAY).exp()
 
 
-def likeness(remembered: Tensor, color: Tensor) -> Tensor:
-    return (remembered - color).abs_().sum(-1).div_(LIKENESS).square_().square_().add_(1).reciprocal_()
+def color_distance(remembered: Tensor, color: Tensor) -> Tensor:
+    """Of colours that have red, green and blue along their first axis: a CPU is slow along a short last one."""
+    return (remembered.contiguous() - color.contiguous()).abs_().sum(0)
+
+
+def likeness(distance: Tensor) -> Tensor:
+    return (distance / LIKENESS).square_().square_().add_(1).reciprocal_()
 
 
 def merged(old: Tensor, sums: Tensor, replace: bool) -> Tensor:
     """Memory rows after an observation's `sums` have joined them, or replaced them."""
     weight = sums[:, WEIGHT, None]
     new = sums / weight
-    total = weight if replace else weight + (old[:, WEIGHT] * likeness(old[:, COLOR], new[:, COLOR]))[:, None]
+    kept = old[:, WEIGHT] * likeness(color_distance(old.T[COLOR], new.T[COLOR]))
+    total = weight if replace else weight + kept[:, None]
     rows = torch.lerp(old, new, weight / total)
     rows[:, WEIGHT, None] = total
     return rows
 
 
-def view_quality(scan: Scan) -> Tensor:
-    """(voxels,), above 0 and up to 1."""
-    return (scan.margin / FULL_CONTEXT).square_().clamp_(0.01, 1)
+def view_quality(margin: Tensor) -> Tensor:
+    """Above 0 and up to 1, for metres from the image's border."""
+    return (margin / FULL_CONTEXT).square_().clamp_(0.01, 1)
+
+
+class Reading(NamedTuple):
+    scores: Tensor  # (voxels, classes): class probabilities times the weight of their evidence; zero without any
+    # (voxels, 2), for each voxel's own cell and its parent: the weight of their evidence, and how far their colours
+    # are from the voxel's.
+    evidence: Tensor
+    distance: Tensor
 
 
 @dataclass(frozen=True)
@@ -55,49 +70,63 @@ class Belief:
     rows: Tensor
     age: Tensor
 
-    @cached_property
+    @property
     def scores(self) -> Tensor:
-        """(voxels, classes): class probabilities times the weight of their evidence; zero where there is none."""
-        places, scan = self.places, self.places.scan
-        cells = places.at_voxels(places.holders[: len(LEVEL_SHARES)].T)
-        return scan.backend.replay(_read, [cells, scan.color], [self.rows], [LEVEL_SHARES])[0]
+        return self.reading.scores
 
-    def guess(self, scores: Tensor, provisional: Tensor) -> Tensor:
-        """`scores`, where the provisional voxels borrow from cells of their colour around them.
+    @cached_property
+    def reading(self) -> Reading:
+        places, scan = self.places, self.places.scan
+        cells = places.at_voxels(places.world.holders[: len(LEVEL_SHARES)].T)
+        return Reading(*scan.backend.replay(_read, [cells, scan.color], [self.rows], [LEVEL_SHARES]))
+
+    def guess(self, scores: Tensor, voxels: Tensor) -> Tensor:
+        """`scores`, where some voxels borrow from cells of their colour around them.
 
         With nothing known around a voxel, it takes the nearest known block's class.
         """
-        voxels = provisional.nonzero()[:, 0]
-        if not len(voxels):
-            return scores
-        places, color = self.places, self.places.scan.color
-        nearby, blocks = places.world[min(NEARBY_LEVEL, len(places.world) - 1)], places.scan.pyramid[-1]
-        cells = nearby.around.index_select(0, places.at_voxels(nearby.of_voxel)[voxels])
-        rows = places.by_level(self.rows)[nearby.number]
-        arguments = [cells, None if color is None else color[voxels]], [rows], [(NEARBY_SHARE,)]
-        (borrowed,) = places.scan.backend.replay(_read, *arguments)
-        sums, centres = blocks.sum_voxels(scores), blocks.coord.float()
-        distance = torch.cdist(centres, centres).masked_fill_(sums.amax(1) <= 0, torch.inf)
-        nearest = functional.normalize(sums, 1, eps=1e-30)[distance.argmin(1)]
-        borrowed = borrowed + 1e-12 * nearest[blocks.of_voxel[voxels]]
-        return scores.index_copy(0, voxels, scores[voxels] + borrowed)
+        places, scan = self.places, self.places.scan
+        nearby, blocks = places.world[min(NEARBY_LEVEL, len(places.world) - 1)], scan.pyramid[-1]
+        tables = [places.cell_of_voxel(nearby.number), blocks.of_voxel, scan.color, nearby.around]
+        tables += [self.rows[nearby.start : nearby.end], blocks.sum_voxels(scores), blocks.coord]
+        (borrowed,) = scan.backend.replay(_borrow, [voxels], tables)
+        return scores.index_put((voxels,), scores.index_select(0, voxels) + borrowed)
 
     def of_voxels(self, values: Tensor, level: int) -> Tensor:
         """From values that follow `places.keys`, those of each voxel's cell at one level."""
-        places = self.places
-        return places.by_level(values)[level].index_select(0, places.at_voxels(places.world[level].of_voxel))
+        return values.index_select(0, self.places.at_voxels(self.places.world.holders[level]))
 
 
-def _read(cells: Tensor, color: Tensor | None, rows: Tensor, shares: tuple[float, ...]) -> tuple[Tensor]:
+def _borrow(
+    voxels: Tensor,
+    cell: Tensor,
+    block: Tensor,
+    color: Tensor | None,
+    around: Tensor,
+    rows: Tensor,
+    sums: Tensor,
+    centres: Tensor,
+) -> tuple[Tensor]:
+    voxels = voxels.clamp(min=0)
+    cells = around.index_select(0, cell.index_select(0, voxels))
+    borrowed = _read(cells, None if color is None else color.index_select(0, voxels), rows, (NEARBY_SHARE,)).scores
+    distance = torch.cdist(centres.float(), centres.float()).masked_fill_(sums.amax(1) <= 0, torch.inf)
+    nearest = functional.normalize(sums, 1, eps=1e-30)[distance.argmin(1)]
+    return (borrowed.add(nearest.index_select(0, block.index_select(0, voxels)), alpha=1e-12),)
+
+
+def _read(cells: Tensor, color: Tensor | None, rows: Tensor, shares: tuple[float, ...]) -> Reading:
     """Sums the evidence of each voxel's (N, K) `cells`, -1 for none, by their shares and their likeness to it."""
     found = cells.clamp(min=0).contiguous()
-    looks = rows[:, COLOR.start :].contiguous().index_select(0, found.flatten()).view(*found.shape, -1)
-    weight = looks[..., WEIGHT] * (cells >= 0)
-    if color is not None:
-        weight *= likeness(looks[..., COLOR], color[:, None])
-    for columns, share in zip(weight.chunk(len(shares), 1), shares, strict=True):
-        columns *= share
-    return (functional.embedding_bag(found, rows, per_sample_weights=weight, mode="sum")[:, CLASSES],)
+    looks = rows[:, COLOR.start :].contiguous().index_select(0, found.T.flatten()).T.contiguous()
+    looks = looks.view(-1, *cells.T.shape)
+    evidence = looks[WEIGHT].masked_fill_(cells.T < 0, 0)
+    distance = torch.zeros_like(evidence) if color is None else color_distance(looks[COLOR], color.T[:, None])
+    weight = likeness(distance).mul_(evidence)
+    for part, share in zip(weight.chunk(len(shares)), shares, strict=True):
+        part *= share
+    scores = functional.embedding_bag(found, rows, per_sample_weights=weight.T.contiguous(), mode="sum")
+    return Reading(scores[:, CLASSES], evidence.T, distance.T)
 
 
 @dataclass(frozen=True)
@@ -114,7 +143,7 @@ class Observation:
 
     @cached_property
     def weight(self) -> Tensor:
-        return view_quality(self.scan).index_select(0, self.voxels) * self.confidence.square()
+        return view_quality(self.scan.margin.index_select(0, self.voxels)) * self.confidence.square()
 
     def by_cell(self, belief: Belief) -> tuple[Tensor, Tensor]:
         """The observed cells, as places in `places.keys`, and the mean of weight * memory row over their voxels."""
@@ -127,7 +156,7 @@ class Observation:
             functional.pad(torch.cat([self.probabilities, square, color], 1), (0, 1), value=1) * self.weight[:, None]
         )
         world_voxels, order = places.to_world(self.voxels)
-        holders = places.holders.index_select(1, world_voxels).flatten()
+        holders = places.world.holders.index_select(1, world_voxels).flatten()
         cells, counts = holders.unique_consecutive(return_counts=True)
         sums = segment_sum(evidence, counts.cumsum(0) - counts, order.repeat(len(places.world)))
         return cells, sums / counts[:, None]

@@ -46,11 +46,14 @@ class SceneMemory:
         rows = [belief.places.keys.index_select(0, cells), belief.rows.index_select(0, cells), sums]
         self.backend.replay(self._commit, rows, options=[belief.places.now, replace])
 
-    def _recall(self, keys: Tensor, now: Tensor) -> tuple[Tensor, Tensor]:
-        slots = self.table.find(keys)
+    def read(self, slots: Tensor, now: Tensor) -> tuple[Tensor, Tensor]:
+        """The slots' rows, with their weights faded, and their ages."""
         rows, age = self.rows.index_select(0, slots).float(), (now - self.table.written.index_select(0, slots)).float()
         rows[:, WEIGHT] *= faded(age)
         return rows, age
+
+    def _recall(self, keys: Tensor, now: Tensor) -> tuple[Tensor, Tensor]:
+        return self.read(self.table.find(keys), now)
 
     def _commit(self, keys: Tensor, old: Tensor, sums: Tensor, now: Tensor, replace: bool) -> tuple[()]:
         rows = merged(old, sums, replace)

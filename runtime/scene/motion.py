@@ -11,7 +11,7 @@ from torch import Tensor
 from spacecache.engines.indexing import take
 from spacecache.runtime.cache.keys import AXIS_BITS
 from spacecache.runtime.geometry.scan import Scan
-from spacecache.runtime.scene.belief import COLOR, WEIGHT, Belief, faded
+from spacecache.runtime.scene.belief import COLOR, Belief, color_distance
 from spacecache.runtime.scene.memory import SceneMemory
 from spacecache.runtime.streams.frame import DepthImage
 
@@ -40,51 +40,59 @@ class MotionTracker:
 
     def follow(self, belief: Belief) -> Belief:
         """The belief in which the cells that something moved into hold the memory of where it came from."""
-        cells, flow = self.flow(belief)
-        if not len(cells):
+        found = self.flow(belief)
+        if found is None:
             return belief
-        places, table = belief.places, self.memory.table
-        slots = table.find(places.keys[cells] - _key_shift(flow))
-        rows = self.memory.rows.index_select(0, slots).float()
-        rows[:, WEIGHT] *= faded((places.now - table.written[slots]).float())
-        rows = torch.where(slots[:, None] > 0, rows, belief.rows[cells])
+        (cells, flow), places = found, belief.places
+        (rows,) = places.scan.backend.replay(
+            self._fetch, [places.keys[cells], flow, belief.rows[cells]], options=[places.now]
+        )
         return replace(belief, rows=belief.rows.index_copy(0, cells, rows))
 
-    def flow(self, belief: Belief) -> tuple[Tensor, Tensor]:
-        """The places in `places.keys` of the cells that something moved into, and by how many voxels in x and y."""
+    def flow(self, belief: Belief) -> tuple[Tensor, Tensor] | None:
+        """The places in `places.keys` of the cells that have appeared, and by how many voxels in x and y each moved."""
         places, scan = belief.places, belief.places.scan
-        level, top = places.world[LEVEL], places.world[-1]
-        nothing = level.tokens[:0], level.tokens[:0].view(0, 2)
         if self._last is None or places.time - self._last[3] > 1 or not isinstance(scan.frame.sensor, DepthImage):
-            return nothing
-        appeared = level.of_first_voxel(self._appeared(scan)).nonzero()[:, 0]
+            return None
+        level, top = places.world[LEVEL], places.world[-1]
+        appeared = self._appeared(scan, level.of_first_voxel(scan.points)).nonzero()[:, 0]
         if len(appeared) < _LEAST_CELLS:
-            return nothing
+            return None
+        cells, voxels = appeared + level.start, level.first_voxel[appeared]
+        blocks, stride = top.coord[top.of_voxel[voxels]], -(-len(cells) // _MOST_CELLS)
+        color = None if scan.color is None else scan.color[voxels[::stride]]
+        since = scan.backend.upload(np.array([self._last[3]]))
+        voters = [places.keys[cells[::stride]], color, blocks[::stride]]
+        return cells, scan.backend.replay(self._vote, [blocks], voters, [since])[0]
 
-        # Each cell votes for the shifts that lead back to a cell of its colour, seen the last time.
-        voters = appeared[:: -(-len(appeared) // _MOST_CELLS)]
-        shifts = _shifts(scan.backend.device)
-        keys = places.by_level(places.keys)[LEVEL][voters, None] - _key_shift(shifts)
-        slots = self.memory.table.find(keys.flatten())
-        match = (self.memory.table.written[slots] >= self._last[3]).view(keys.shape).float()
-        if scan.color is not None:
-            color = self.memory.rows[:, COLOR][slots].view(*keys.shape, 3) - scan.color[level.first_voxel[voters], None]
-            match *= (color.abs().sum(2) / -0.3).exp()
+    def _vote(self, blocks: Tensor, keys: Tensor, color: Tensor | None, voters: Tensor, since: Tensor) -> tuple[Tensor]:
+        """Each voter counts for the shifts that lead back to a cell of its colour, seen the last time."""
+        keys, voters, shifts = keys[:_MOST_CELLS], voters[:_MOST_CELLS], _shifts(keys.device)
+        is_real = keys > 0
+        slots = self.memory.table.find(((keys[:, None] - _key_shift(shifts)) * is_real[:, None]).flatten())
+        match = (self.memory.table.written[slots] >= since).view(len(keys), -1).float()
+        if color is not None:
+            remembered = self.memory.rows[:, COLOR][slots].T.unflatten(1, match.shape)
+            match *= (color_distance(remembered, color[:_MOST_CELLS].T[:, :, None]) / -0.3).exp()
 
         # Cells in the same or adjacent blocks are taken for one object.
-        block = level.ancestor(top.number)
-        together = (top.coord[block[appeared], None] - top.coord[block[voters]]).abs().amax(2).le(1).float()
+        together = (((blocks[:, None] - voters).abs().amax(2) <= 1) & is_real).float()
         support = together.sum(1)
         best, choice = (together @ match).max(1)
-        moved = (support >= min(_LEAST_CELLS, len(voters))) & (best > _LEAST_MATCH * support)
-        return appeared[moved] + len(places.world[0]), shifts[choice[moved]]
+        moved = (support >= _LEAST_CELLS) & (best > _LEAST_MATCH * support)
+        return (shifts[choice] * moved[:, None],)
 
-    def _appeared(self, scan: Scan) -> Tensor:
-        """(voxels,): those in space that the earlier view saw through."""
+    def _fetch(self, keys: Tensor, flow: Tensor, own: Tensor, now: Tensor) -> tuple[Tensor]:
+        shift = _key_shift(flow)
+        slots = self.memory.table.find((keys - shift) * (shift != 0))
+        return (torch.where(slots[:, None] > 0, self.memory.read(slots, now)[0], own),)
+
+    def _appeared(self, scan: Scan, points: Tensor) -> Tensor:
+        """Whether each point lies in space that the earlier view saw through."""
         assert self._last is not None and scan.frame.pose is not None
         depth, camera, pose, _ = self._last
         relative = scan.floats((np.linalg.inv(pose) @ scan.frame.pose)[:3])
-        return scan.backend.replay(_seen_through, [scan.points], options=[depth, relative, scan.floats(camera)])[0]
+        return scan.backend.replay(_seen_through, [points], options=[depth, relative, scan.floats(camera)])[0]
 
 
 def _seen_through(points: Tensor, depth: Tensor, relative: Tensor, camera: Tensor) -> tuple[Tensor]:

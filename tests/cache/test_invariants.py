@@ -10,8 +10,9 @@ import torch
 from made_up import OUTDOOR, from_above, lidar_frame, random_model, same
 from padded_replay import padded_backend
 
-from spacecache import Frame, ReuseSettings, Segmenter, SpacecacheError
+from spacecache import Frame, ReuseSettings, Segmenter, SpacecacheError, load_model
 from spacecache.runtime.geometry.scan import Scan
+from spacecache.runtime.streams.rooms import room_stream
 
 MODES = ["paper", "context", "regions"]
 MODEL = random_model()
@@ -87,9 +88,9 @@ def test_no_feature_outlives_its_lifetime(mode, step):
     for number in (0, 1, 2, 3, 7, 8, 9, 12, 13, 16, 17):
         frame = from_above(number * step)
         result, now = run(frame), run.timeline.now
-        for cache in run.cache.caches.values():
-            usable = (cache.table.keys > 0) & (cache.due > now)
-            assert (now - cache.table.written[usable] < 0.5).all()
+        cache = run.cache.features
+        usable = (cache.table.keys > 0) & (cache.due > now)
+        assert usable.any() and (now - cache.table.written[usable] < 0.5).all()
         if mode == "regions":
             is_overdue = now - run.memory.table.written.max() >= 0.5
             assert not is_overdue or result.provisional.all()
@@ -248,6 +249,14 @@ def test_an_up_that_changes_is_refused():
     run(MOVING[0])
     with pytest.raises(SpacecacheError, match="up has changed"):
         run(replace(MOVING[1], up=np.array([0, 0.6, 0.8])))
+
+
+def test_live_poses_in_millimetres_are_noticed(caplog):
+    run = Segmenter(load_model("demo"), device="cpu")
+    for frame in room_stream(3, 8, width=160):
+        pose, camera = frame.pose * np.array([[1, 1, 1, 1000]] * 3 + [[1] * 4]), frame.sensor
+        run(Frame.from_rgbd(camera.depth, camera.color, camera.intrinsics, pose, frame.timestamp))
+    assert caplog.text.count("poses seem to be in millimetres") == 1
 
 
 def test_timestamps_in_milliseconds_are_noticed(caplog):

@@ -31,8 +31,8 @@ def test_cost_follows_what_is_new():
 @pytest.mark.parametrize("rate", [3, 10, 30, 90])
 @pytest.mark.parametrize(
     ("size", "height", "place"),
-    [(0.3, 0.3, 0.1), (0.1, 0.1, 0.1), (0.08, 0.08, 0), (0.12, 0.0, 0.1)],
-    ids=["box", "cup", "cup across four regions", "paper"],
+    [(0.3, 0.3, 0.1), (0.1, 0.1, 0.1), (0.08, 0.08, 0), (0.12, 0.0, 0.1), (0.06, 0.0, 0.07)],
+    ids=["box", "cup", "cup across four regions", "paper", "sticker"],
 )
 def test_what_appears_is_provisional_until_it_is_computed_within_a_third_of_a_second(rate, size, height, place):
     run = segmenter()
@@ -81,7 +81,7 @@ def test_a_budget_defers_work_marks_it_and_catches_up(monkeypatch):
 
 def test_reuse_keeps_the_demo_models_accuracy_at_less_cost():
     model, figures = load_model("demo"), {}
-    streams = [room_stream(seed, 15, width=160, moving=True) for seed in (31, 32, 33)]
+    streams = [room_stream(seed, 15, width=160, moving=True) for seed in range(31, 37)]
     for mode in ("off", "auto"):
         run, scorer, gflops = Segmenter(model, mode, "cpu"), Scorer(model.class_names, streams[0]), 0
         for stream in streams:
@@ -92,3 +92,20 @@ def test_reuse_keeps_the_demo_models_accuracy_at_less_cost():
                 gflops += result.gflops
         figures[mode] = scorer.all.accuracy, gflops
     assert figures["auto"][0] > figures["off"][0] - 0.5 and figures["auto"][1] < figures["off"][1] / 2
+
+
+def test_a_doubtful_view_is_refreshed_more_and_none_less_than_asked():
+    def refreshed(color):
+        run, seen = segmenter(), []
+        for number in range(11):
+            seen.append(run(from_above(number / 30, box=(0, 0), size=9, height=0, color=color)))
+        return sum(result.stages[0].computed for result in seen[1:]) / seen[0].stages[0].tokens
+
+    # The model takes the second colour for one class by only a little.
+    assert 0.03 < refreshed((255, 0, 0)) < 0.1 and 0.8 < refreshed((114, 40, 116)) < 1
+
+
+def test_the_border_between_two_colours_is_no_change():
+    run = segmenter(refresh=0)
+    first, second = (run(from_above(time, box=(0.02, 0.02), size=0.32, height=0)) for time in (0, 0.4))
+    assert second.gflops == 0 and not second.provisional.any() and np.array_equal(first.labels, second.labels)

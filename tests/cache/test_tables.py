@@ -40,10 +40,14 @@ def test_keys_never_alias_and_negative_coordinates_floor():
 
 
 def test_entries_are_averaged_by_region_expire_and_are_not_stored_unless_finite():
-    cache = FeatureCache((1, 1, 0), 64, Backend())
+    cache = FeatureCache({0: (1, 1, 0), 2: (0, 0, 1)}, {0: 64, 2: 16}, 2.0, 3, Backend())
     keys, values = torch.tensor([7, 9, 7, -1, 11]), torch.tensor([[1.0], [5], [3], [8], [torch.nan]])
-    cache.commit(keys, [values, -values], torch.tensor([2.0, 1, 2, 2, 2]).double(), at(0), shared_keys=True)
-    slots, _ = cache.lookup(torch.tensor([7, 9, 11]), at(0.5))
-    hits = cache.gather(torch.arange(2), slots)
-    assert (*(part.tolist() for part in hits.outputs), slots[2]) == ([[2], [5]], [[-2], [-5]], 0)
-    assert (cache.lookup(torch.tensor([7, 9]), at(1))[0] > 0).tolist() == [True, False]
+    coarse = coarsen(torch.tensor([8, 12]), 2)
+    parts = [[values, -values], [], [None, None, torch.tensor([[4.0], [6]])]]
+    cache.commit({0: keys, 2: coarse}, parts, at(0), shared_keys=True)
+    wanted = {0: torch.tensor([7, 9, 11]), 2: coarse}
+    rows, ages = cache.lookup(wanted, at(0.5))
+    hits = cache.gather(0, torch.arange(2), rows[0])
+    assert (*(part.tolist() for part in hits.outputs), rows[0][2]) == ([[2], [5]], [[-2], [-5]], 0)
+    assert cache.gather(2, torch.arange(2), rows[2]).context.tolist() == [[4], [6]] and (ages[2] == 0.5).all()
+    assert not any(found.any() for found in cache.lookup(wanted, at(2))[0].values())

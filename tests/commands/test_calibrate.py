@@ -74,12 +74,18 @@ def test_run_takes_what_calibrate_writes(labels, tmp_path):
     assert json.loads((tmp_path / "out" / "summary.json").read_text())["reuse"]["refresh"] == 0
 
 
+def test_another_mode_than_the_files_is_refused(tmp_path, capsys):
+    room = write_folder(tmp_path / "room", frames=2)
+    options = ["--model", "demo", "--calibration", VERSION_1, "--reuse", "off", "--out", tmp_path / "out"]
+    assert main(["run", room, *options]) == 1 and "settings for --reuse regions" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_version_1_file_opens_whole(encoding, tmp_path):
     (tmp_path / "edited.json").write_text(VERSION_1.read_text(), encoding, newline="\r\n")
     settings = load_calibration(tmp_path / "edited.json")
     blend = FittedBlend(tuple("abcd"), ((1, 0, 0, 0, 0, 0, 0, 0, 0.5, 0, 0, 0, -0.25),), (2, -1))
-    assert settings == ReuseSettings("regions", (2, 3, 4), 6.0, 0.85, 0.1, 0.08, 0.7, 40, True, blend, 128, 65536)
+    assert settings == ReuseSettings("regions", (1, 2, 3, 4), 6.0, 0.85, 0.1, 0.08, 0.7, 40, True, blend, 128, 65536)
     save_calibration(tmp_path / "again.json", settings, {})
     assert load_calibration(tmp_path / "again.json") == settings
     assert Segmenter(MODEL, settings).settings.blend == blend

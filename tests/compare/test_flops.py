@@ -24,8 +24,9 @@ def counted(model, run):
     """The pass's output, PyTorch's count outside the convolutions, and each convolution's weight and neighbour map."""
     segmenter = Segmenter(model, "off", "cpu", "torch")
     scan, convolutions = Scan(tiny_frames()[0], model.spec, segmenter.backend), []
-    # These are cached, and their products are not the network's.
-    assert len(scan.normals) == len(scan.coord)
+    # Made beforehand, as their products are not the network's.
+    features, _ = scan.features(), scan.coord
+    scan.features = lambda voxels=None: features
     for layer in segmenter.network.modules():
         if isinstance(layer, Convolution):
             layer.register_forward_hook(lambda layer, inputs, _: convolutions.append((layer.weight, inputs[1])))

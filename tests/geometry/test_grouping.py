@@ -6,7 +6,7 @@ import torch
 
 from spacecache.engines.backend import Backend
 from spacecache.engines.cpu import CpuKernels
-from spacecache.engines.indexing import positions, stable_sort
+from spacecache.engines.indexing import positions, run_starts, stable_sort
 from spacecache.engines.kernels import TorchKernels
 from spacecache.runtime.geometry.curves import hilbert, morton, swap_xy
 from spacecache.runtime.geometry.lattice import upright
@@ -45,6 +45,13 @@ def test_positions_as_a_gpu_finds_them(monkeypatch):
     masks = [torch.rand(size, generator=generator) < share for size, share in ((5, 0), (90, 0.3), (1, 1), (40, 1))]
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     assert [found.tolist() for found in positions(masks)] == [mask.nonzero()[:, 0].tolist() for mask in masks]
+
+
+@pytest.mark.parametrize("is_cpu", [True, False])
+def test_runs_start_where_their_number_first_stands(is_cpu, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cpu", is_cpu)
+    assert run_starts(torch.tensor([-1, -1, 0, 1, 1, 2]), 0, 3).tolist() == [2, 3, 5]
+    assert run_starts(torch.tensor([4, 4, 5]), 4, 6).tolist() == [0, 2]
 
 
 @pytest.mark.parametrize(("seed", "count"), [(0, 1), (1, 2), (2, 50), (3, 900)])

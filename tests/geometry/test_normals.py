@@ -18,7 +18,7 @@ def degrees(a, b):
 
 def errors(frame, estimated):
     scan = Scan(estimated, SPEC, Backend())
-    return degrees(scan.normals, torch.from_numpy(frame.normals.reshape(-1, 3))[scan.voxels.source])
+    return degrees(scan.normals(), torch.from_numpy(frame.normals.reshape(-1, 3))[scan.voxels.source])
 
 
 @pytest.mark.parametrize("width", [160, 320, 640])
@@ -28,7 +28,7 @@ def test_depth_normals_are_within_five_degrees(width):
 
 
 def test_a_depth_step_does_not_bend_the_normals_beside_it():
-    normals = Scan(from_above(0, box=(0, 0)), SPEC, Backend()).normals
+    normals = Scan(from_above(0, box=(0, 0)), SPEC, Backend()).normals()
     assert degrees(normals, torch.tensor([[0.0, 0, 1]])).max() < 1
 
 

@@ -49,11 +49,12 @@ def test_evidence_decays_and_the_variance_shows_disagreement():
 def test_flow_is_found_from_the_stream(shift):
     run = segmenter()
     run(from_above(0, box=(0, 0), size=0.32))
-    cells, flow = run.motion.flow(recall(run, from_above(0.3, box=shift, x=0.1, size=0.32)))
+    found = run.motion.flow(recall(run, from_above(0.3, box=shift, x=0.1, size=0.32)))
     if any(shift):
+        cells, flow = found
         assert len(cells) > 20 and np.abs(flow.numpy() * 0.02 - shift).max() <= 0.041
     else:
-        assert not len(cells)
+        assert found is None
 
 
 def test_memory_moves_with_its_object():
