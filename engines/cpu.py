@@ -1,5 +1,6 @@
 """The operations that are quicker another way on a CPU, where reading a count back costs nothing."""
 
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,8 @@ from spacecache.engines.replay import bucket_for
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 # Below this many multiply-adds, a call's overhead outweighs that.
 _ONEDNN_WORK = 1 << 22
+# Below this many for each tap, one product over all taps, empty ones included, beats a product for each.
+_SPARSE_WORK = 10_000_000 if _HAS_ONEDNN else 1_000_000
 
 
 class Pairs(NamedTuple):
@@ -26,14 +29,35 @@ class Pairs(NamedTuple):
     row_starts: Tensor
 
 
+class Taps:
+    def __init__(self, neighbours: Tensor) -> None:
+        self.neighbours = neighbours
+
+    @cached_property
+    def pairs(self) -> Pairs:
+        neighbours = self.neighbours
+        by_tap = neighbours.T.contiguous()
+        occupied = by_tap >= 0
+        rank = occupied.cumsum(1, dtype=torch.int32)
+        sizes = [_bucket(count) for count in rank[:, -1].tolist()]
+        rank += torch.tensor([-1, *sizes[:-1]]).cumsum(0, dtype=torch.int32)[:, None]
+        pairs = torch.from_numpy(np.flatnonzero((neighbours >= 0).numpy()))
+        by_row = rank.T.flatten().index_select(0, pairs)
+        sources = np.zeros(sum(sizes), np.int32)
+        sources[by_row.numpy()] = neighbours.flatten().index_select(0, pairs).numpy()
+        per_row = occupied.sum(0, dtype=torch.int32)
+        return Pairs(torch.from_numpy(sources).split(sizes), by_row, per_row.cumsum(0, dtype=torch.int32) - per_row)
+
+
 class CpuKernels(TorchKernels):
     """For inference only."""
 
     name = "cpu"
-    gather_limit = 1 << 18
+    gather_limit = 1 << 19
 
     def __init__(self) -> None:
         self._packed: WeakTensorKeyDictionary = WeakTensorKeyDictionary()
+        self._flattened: WeakTensorKeyDictionary = WeakTensorKeyDictionary()
         # Kept between calls: a fresh block this large costs more in page faults than its products do.
         self._scratch = torch.empty(0)
 
@@ -57,19 +81,12 @@ class CpuKernels(TorchKernels):
         return self.finish(_onednn(x, self._packed[weight], bias, fused), norm, gelu and not fused, residual)
 
     def index_taps(self, neighbours: Tensor) -> Any:
-        if neighbours.shape[1] > 27:  # the stem: so few channels that multiplying the empty taps is cheaper
-            return neighbours
-        by_tap = neighbours.T.contiguous()
-        occupied = by_tap >= 0
-        rank = occupied.cumsum(1, dtype=torch.int32)
-        sizes = [_bucket(count) for count in rank[:, -1].tolist()]
-        rank += torch.tensor([-1, *sizes[:-1]]).cumsum(0, dtype=torch.int32)[:, None]
-        pairs = torch.from_numpy(np.flatnonzero((neighbours >= 0).numpy()))
-        by_row = rank.T.flatten().index_select(0, pairs)
-        sources = np.zeros(sum(sizes), np.int32)
-        sources[by_row.numpy()] = neighbours.flatten().index_select(0, pairs).numpy()
-        per_row = occupied.sum(0, dtype=torch.int32)
-        return Pairs(torch.from_numpy(sources).split(sizes), by_row, per_row.cumsum(0, dtype=torch.int32) - per_row)
+        return Taps(neighbours)
+
+    def multiply_taps(self, gathered: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        if weight not in self._flattened:
+            self._flattened[weight] = weight.detach().flatten(0, 1).T.contiguous()
+        return self.linear(gathered, self._flattened[weight], bias, None, False, None)
 
     def convolve(
         self,
@@ -81,13 +98,18 @@ class CpuKernels(TorchKernels):
         gelu: bool,
         residual: Tensor | None,
     ) -> Tensor:
-        if not isinstance(taps, Pairs):
-            return super().convolve(table, taps, weight, bias, norm, gelu, residual)
-        sizes = [len(rows) for rows in taps.sources]
-        if len(self._scratch) < sum(sizes) * len(bias):
+        (count, reach), tap_work = taps.neighbours.shape, weight[0].numel()
+        # A stem has so few channels that multiplying its empty taps is always cheaper.
+        if reach > 27 or count * tap_work < _SPARSE_WORK:
+            return super().convolve(table, taps.neighbours, weight, bias, norm, gelu, residual)
+        return self.finish(self._multiply_pairs(table, taps.pairs, weight).add_(bias), norm, gelu, residual)
+
+    def _multiply_pairs(self, table: Tensor, taps: Pairs, weight: Tensor) -> Tensor:
+        sizes, width = [len(rows) for rows in taps.sources], weight.shape[2]
+        if len(self._scratch) < sum(sizes) * width:
             with torch.inference_mode(False):
-                self._scratch = torch.empty(2 * sum(sizes) * len(bias))
-        products = self._scratch[: sum(sizes) * len(bias)].view(-1, len(bias))
+                self._scratch = torch.empty(2 * sum(sizes) * width)
+        products = self._scratch[: sum(sizes) * width].view(-1, width)
         if _HAS_ONEDNN and weight not in self._packed:
             self._packed[weight] = [_pack(matrix.T) for matrix in weight]
         for tap, (rows, matrix, out) in enumerate(zip(taps.sources, weight, products.split(sizes), strict=True)):
@@ -96,8 +118,7 @@ class CpuKernels(TorchKernels):
                 out.copy_(_onednn(gathered, self._packed[weight][tap], None))
             else:
                 torch.mm(gathered, matrix, out=out)
-        x = functional.embedding_bag(taps.by_row, products, taps.row_starts, mode="sum")
-        return self.finish(x.add_(bias), norm, gelu, residual)
+        return functional.embedding_bag(taps.by_row, products, taps.row_starts, mode="sum")
 
     def attend_patches(
         self, query: Tensor, key: Tensor, value: Tensor, patches: PatchIndex | None, visible: Tensor | None

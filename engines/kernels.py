@@ -66,14 +66,17 @@ class TorchKernels:
         residual: Tensor | None,
     ) -> Tensor:
         """Row i sums `table[neighbours[i, t]] @ weight[t]` over its occupied taps; `weight` is (taps, in, out)."""
-        matrix = weight.flatten(0, 1).T.contiguous()
-        width = matrix.shape[1]
+        width = weight.shape[0] * weight.shape[1]
         padded = functional.pad(table, (0, 0, 1, 0))
         parts = [
-            self.product(padded.index_select(0, rows.flatten() + 1).view(len(rows), width), matrix, bias)
+            self.multiply_taps(padded.index_select(0, rows.flatten() + 1).view(len(rows), width), weight, bias)
             for rows in taps.split(1 << (self.gather_limit // width).bit_length())
         ]
         return self.finish(torch.cat(parts), norm, gelu, residual)
+
+    def multiply_taps(self, gathered: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        """(N, taps * in) by a convolution's weight."""
+        return self.product(gathered, weight.flatten(0, 1).T, bias)
 
     def pool(self, table: Tensor, children: Tensor, affine: Affine, layer_norm: bool) -> Tensor:
         """The maximum over each row's (N, 8) int32 `children`, then LayerNorm or just the affine map, then GELU."""

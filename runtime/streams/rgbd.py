@@ -78,7 +78,8 @@ def registered(frame: Frame, color: NDArray[Any], lens: tuple[float, ...], to_co
     """With colour from a separate camera. Readings outside its view are dropped, as drivers drop them in aligning."""
     assert isinstance(frame.sensor, DepthImage)
     motion = to_color.astype(np.float32)
-    points = (motion[:3, :3] @ frame.sensor.sample().reshape(-1, 3).T + motion[:3, 3:]).T
+    # Not `@`, whose threads go on spinning beside the network.
+    points = (np.einsum("ij,jn->in", motion[:3, :3], frame.sensor.sample().reshape(-1, 3).T.copy()) + motion[:3, 3:]).T
     rows, columns, seen = pixels(points, lens, color.shape)
     picked = color.reshape(color.shape[0] * color.shape[1], -1).take(rows * color.shape[1] + columns, 0)
     depth = frame.sensor.depth * seen.reshape(frame.shape)

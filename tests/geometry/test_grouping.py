@@ -79,8 +79,9 @@ def test_points_out_of_reach_get_no_voxel():
 
 
 @pytest.mark.parametrize("kernels", [TorchKernels(), CpuKernels()], ids=lambda kernels: kernels.name)
-@pytest.mark.parametrize("size", [3, 5])
-def test_sparse_convolution_equals_a_dense_one(kernels, size):
+@pytest.mark.parametrize(("size", "by_pairs"), [(3, True), (3, False), (5, False)])
+def test_sparse_convolution_equals_a_dense_one(kernels, size, by_pairs, monkeypatch):
+    monkeypatch.setattr("spacecache.engines.cpu._SPARSE_WORK", 0 if by_pairs else 1e9)
     pyramid = random_voxels(4, 3000, spread=8)[2].pyramid
     level = pyramid[0]
     x, weight, bias = torch.randn(len(level), 40), torch.randn(size**3, 40, 56), torch.randn(56)
