@@ -15,7 +15,7 @@ from spacecache.engines.replay import bucket_for
 # oneDNN's products use the widest vectors on any x86 processor; PyTorch's default library does so only on Intel's.
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 # Below this many multiply-adds, a call's overhead outweighs that.
-_ONEDNN_WORK = 1 << 22
+_ONEDNN_WORK = 1 << 21
 # Below this many for each tap, one product over all taps, empty ones included, beats a product for each.
 _SPARSE_WORK = 10_000_000 if _HAS_ONEDNN else 1_000_000
 
