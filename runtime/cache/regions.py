@@ -34,6 +34,7 @@ class Survey(NamedTuple):
     provisional: Tensor  # (voxels,) bool: unseen, or in a changed region
     sizes: Tensor  # (regions,) voxels
     novelty: Tensor  # (regions,) unseen voxels; 0 where they are too few to count
+    is_recolored: Tensor  # (regions,)
 
 
 @dataclass(frozen=True)
@@ -88,11 +89,12 @@ class RegionScheduler:
         scores, evidence, _ = belief.reading
         voxels = [scores, evidence[:, COVERAGE_LEVEL], scan.margin, scan.voxels.sizes, survey.unseen]
         voxels += [places.cell_of_voxel(COVERAGE_LEVEL), regions.of_voxel]
-        others = [belief.age[cells.start : cells.end], cells.around, survey.novelty]
-        gain, novelty, doubt = replay(urgency.assess, [], [*voxels, *others], [self.policy.lifetime])
+        others = [belief.age[cells.start : cells.end], cells.around, survey.sizes]
+        gain, detached, doubt = replay(urgency.assess, [], [*voxels, *others], [self.policy.lifetime])
 
         count, number = len(regions), regions.number
-        found = [survey.sizes, novelty[:count], gain[:count], rows[number], ages[number], regions.parent]
+        found = [survey.sizes, survey.novelty, survey.is_recolored, detached[:count], gain[:count]]
+        found += [rows[number], ages[number], regions.parent]
         limits = scan.floats([share, frames, self.allowance, 1 / len(survey.unseen), 1 / count])
         misses, overdue = replay(urgency.most_urgent, found, [blocks.children], [limits, doubt])
 
@@ -123,10 +125,11 @@ class RegionScheduler:
         (own_differs, differs), own_is_known = (distance.T > COLOR_CHANGE).unbind(), evidence[:, 0] > 0
         # On the border between two colours, a voxel is always unlike its cell's mean, but not unlike its own past.
         unseen = take(age >= self.policy.lifetime, cell) | (differs & (own_differs | ~own_is_known))
-        sizes, novelty, recolored = count(region >= 0), count(unseen), count(differs & own_differs & own_is_known)
+        sizes, novelty = count(region >= 0), count(unseen)
+        is_recolored = count(differs & own_differs & own_is_known) >= RECOLORED_VOXELS
         enough = (sizes * (1 - self.policy.coverage)).clamp(max=CHANGED_VOXELS)
-        novelty *= (novelty >= enough) | (recolored >= RECOLORED_VOXELS)
-        return unseen, unseen | take(novelty > 0, region), sizes, novelty
+        novelty *= (novelty >= enough) | is_recolored
+        return unseen, unseen | take(novelty > 0, region), sizes, novelty, is_recolored
 
 
 def _spread(

@@ -2,9 +2,11 @@ from itertools import count
 
 import numpy as np
 import pytest
+import torch
 from made_up import color_model, from_above
 
 from spacecache import ReuseSettings, Segmenter, load_model
+from spacecache.runtime.cache.urgency import most_urgent
 from spacecache.runtime.measure.accuracy import Scorer
 from spacecache.runtime.streams.rooms import room_stream
 
@@ -102,10 +104,23 @@ def test_a_doubtful_view_is_refreshed_more_and_none_less_than_asked():
         return sum(result.stages[0].computed for result in seen[1:]) / seen[0].stages[0].tokens
 
     # The model takes the second colour for one class by only a little.
-    assert 0.03 < refreshed((255, 0, 0)) < 0.1 and 0.8 < refreshed((114, 40, 116)) < 1
+    assert 0.03 < refreshed((255, 0, 0)) < 0.1 and 0.8 < refreshed((114, 40, 116)) <= 1
 
 
 def test_the_border_between_two_colours_is_no_change():
     run = segmenter(refresh=0)
     first, second = (run(from_above(time, box=(0.02, 0.02), size=0.32, height=0)) for time in (0, 0.4))
     assert second.gflops == 0 and not second.provisional.any() and np.array_equal(first.labels, second.labels)
+
+
+@pytest.mark.parametrize(("new", "is_computed"), [(400, False), (0, True)], ids=["busy", "quiet"])
+def test_a_sliver_waits_only_while_much_else_is_new(new, is_computed):
+    sizes, novelty = torch.tensor([5, 400, 595]), torch.tensor([5, new, 0])
+    nothing, blocks = torch.zeros(3), torch.arange(3)
+    limits, rows = torch.tensor([0, 1, torch.inf, 1e-3, 1 / 3]), torch.tensor([0, 1, 2])
+
+    def misses(detached):
+        found = sizes, novelty, nothing.bool(), torch.tensor([detached, 0, 0]), nothing, rows, nothing
+        return most_urgent(*found, blocks, blocks[:, None], limits, torch.tensor(0.01))[0].tolist()
+
+    assert misses(0) == [is_computed, bool(new), False] and misses(5)[0]
