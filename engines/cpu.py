@@ -135,6 +135,11 @@ class CpuKernels(TorchKernels):
                 mixed.index_copy_(0, own[:count], self.attend(parts[0][None], parts[1][None], parts[2][None], None)[0])
         return mixed.flatten(1)
 
+    def neighbours(self, around: Tensor, children: Tensor, parent: Tensor, octant: Tensor, size: int) -> Tensor:
+        """Unfolds the surroundings of only those parents that occur."""
+        occurring, parent = parent.clamp(min=0).unique_consecutive(return_inverse=True)
+        return super().neighbours(around.index_select(0, occurring), children, parent, octant, size)
+
     def rotate(self, x: Tensor, rope: Tensor) -> Tensor:
         turned = torch.view_as_complex(x.unflatten(-1, (-1, 2))) * torch.view_as_complex(rope)[:, None]
         return torch.view_as_real(turned).flatten(-2)

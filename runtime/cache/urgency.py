@@ -37,7 +37,7 @@ def assess(
     sizes: Tensor,
     lifetime: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """By region, what another look would gain, and the voxels that stand apart, if they count; then the view's mean doubt.
+    """By region, what another look would gain, and the detached voxels that count; then the view's mean doubt.
 
     A voxel's gain is how likely its label is wrong, how much that matters, and how much one more look would count.
     Things matter more than the walls and floor around them, so a class counts more the less of the view it fills.

@@ -118,8 +118,7 @@ def _borrow(
 def _read(cells: Tensor, color: Tensor | None, rows: Tensor, shares: tuple[float, ...]) -> Reading:
     """Sums the evidence of each voxel's (N, K) `cells`, -1 for none, by their shares and their likeness to it."""
     found = cells.clamp(min=0).contiguous()
-    looks = rows[:, COLOR.start :].contiguous().index_select(0, found.T.flatten()).T.contiguous()
-    looks = looks.view(-1, *cells.T.shape)
+    looks = rows[:, COLOR.start :].T.contiguous().index_select(1, found.T.flatten()).unflatten(1, cells.T.shape)
     evidence = looks[WEIGHT].masked_fill_(cells.T < 0, 0)
     distance = torch.zeros_like(evidence) if color is None else color_distance(looks[COLOR], color.T[:, None])
     weight = likeness(distance).mul_(evidence)
