@@ -26,9 +26,12 @@ class Replay:
     - The step does not write to its arguments, which may be copies.
     - The step reads nothing back to the host. All that varies between calls is in its arguments, and state that it
       updates in place never moves.
+    - A `costly` step is padded less, at the price of more recordings.
     """
 
     pads = False
+    # How many times longer than now the tensors of later calls may well be, so that buffers are made with room.
+    growth = 1.0
 
     def __call__(
         self,
@@ -36,5 +39,6 @@ class Replay:
         rows: Sequence[Tensor | None],
         tables: Sequence[Tensor | None] = (),
         options: Sequence[object] = (),
+        costly: bool = False,
     ) -> tuple[Tensor, ...]:
         return step(*rows, *tables, *options)

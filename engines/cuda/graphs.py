@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import zip_longest
 from weakref import WeakValueDictionary
@@ -17,7 +17,7 @@ from spacecache.engines.replay import Replay, Step, bucket_for
 Recorder = Callable[[Callable[[], None]], Callable[[], None]]
 
 _SMALLEST_BUCKET = 32
-_FINE_BUCKETS = 16
+_FINE_BUCKETS, _COARSE_BUCKETS = 16, 4
 # Outgrowing a buffer means recording again, so buffers have room for twice what was seen.
 _LEAST_ROWS, _HEADROOM, _LEAST_HEADROOM = 1024, 2, 1.5
 _MOST_PROGRAMS = 96
@@ -29,8 +29,10 @@ def round_up(count: int) -> int:
     return bucket_for(max(1, count), _SMALLEST_BUCKET)
 
 
-def ladder(capacity: int) -> list[int]:
-    """Ascending buckets: the largest are at most a quarter apart, and below those each is half the next."""
+def ladder(capacity: int, fine: bool) -> list[int]:
+    """Ascending buckets, each half the next. In a fine ladder, the largest are at most a quarter apart."""
+    if not fine:
+        return [capacity >> halvings for halvings in reversed(range(_COARSE_BUCKETS))]
     buckets = [_SMALLEST_BUCKET]
     while buckets[-1] < capacity:
         buckets.append(round_up(buckets[-1] + 1))
@@ -53,12 +55,19 @@ class _Program:
     # Outside the recordings' common pool, where any other step's temporaries could overwrite them.
     results: list[_Buffer]
     buckets: list[int]
-    recordings: dict[int | None, Callable[[], None]]
+    record: Callable[[int | None], Callable[[], None]]
+    recordings: dict[int | None, Callable[[], None]] = field(default_factory=dict)
+
+    def replay(self, count: int | None) -> None:
+        if (bucket := _bucket(self.buckets, count)) not in self.recordings:
+            self.recordings[bucket] = self.record(bucket)
+        self.recordings[bucket]()
 
 
 class GraphReplay(Replay):
     """A step's first call runs directly and records every bucket, so that no later count waits for a recording.
 
+    One that outgrows its buffers does so in the middle of a stream, so it then records one bucket at a time.
     Steps get copies of their tensor arguments, and must not write to them.
     """
 
@@ -77,6 +86,7 @@ class GraphReplay(Replay):
         rows: Sequence[Tensor | None],
         tables: Sequence[Tensor | None] = (),
         options: Sequence[object] = (),
+        costly: bool = False,
     ) -> tuple[Tensor, ...]:
         varying = [*rows, *tables]
         name = (step, len(rows), len(tables), *[(x.dtype, x.shape) if isinstance(x, Tensor) else x for x in options])
@@ -87,15 +97,20 @@ class GraphReplay(Replay):
         program = self._programs.get(key)
         if program and all(x is None or x.shape[0] <= most for x, most in zip(varying, program.lengths, strict=True)):
             self._load(program.arguments, varying, options)
-            program.recordings[_bucket(program.buckets, count)]()
+            program.replay(count)
         else:
-            program = self._programs[key] = self._run_and_record(name, step, count, rows, tables, options)
+            is_first, program = program is None, self._run_directly(name, step, count, rows, tables, options, costly)
+            if is_first:
+                # Largest first, so that the others fit into the memory it leaves in the pool.
+                sizes: Sequence[int | None] = program.buckets[::-1] or [None]
+                program.recordings.update({size: program.record(size) for size in sizes})
+            self._programs[key] = program
         self._programs.move_to_end(key)
         if len(self._programs) > _MOST_PROGRAMS:
             self._programs.popitem(last=False)
         return _beginnings(program.results, count)
 
-    def _run_and_record(
+    def _run_directly(
         self,
         name: Hashable,
         step: Step,
@@ -103,6 +118,7 @@ class GraphReplay(Replay):
         rows: Sequence[Tensor | None],
         tables: Sequence[Tensor | None],
         options: Sequence[object],
+        costly: bool,
     ) -> _Program:
         """The direct run also does what a recording cannot: it uploads constant tables and packs weights."""
         given, lengths = [*rows, *tables, *options], self._lengths(name, count or 0, len(rows), tables)
@@ -112,21 +128,23 @@ class GraphReplay(Replay):
         ]
         whole = [x if buffer is None else buffer.tensor for x, buffer in zip(given, arguments, strict=True)]
 
+        in_rows, others = whole[: len(rows)], whole[len(rows) :]
+
         def inputs(size: int | None) -> list[object]:
-            return [x[:size] if isinstance(x, Tensor) and place < len(rows) else x for place, x in enumerate(whole)]
+            return [*(x[:size] if isinstance(x, Tensor) else x for x in in_rows), *others]
 
         capacity = None if count is None else lengths[0]
-        buckets = [] if capacity is None else ladder(capacity)
+        buckets = [] if capacity is None else ladder(capacity, fine=costly)
         self._load(arguments, [*rows, *tables], options)
         computed = step(*inputs(bucket := _bucket(buckets, count)))
         results = [self._buffer((name, "result", place), x, capacity) for place, x in enumerate(computed)]
         _copy_all(zip(_beginnings(results, bucket), computed, strict=True))
-        # Largest first, so that the others fit into the memory it leaves in the pool.
-        sizes: Sequence[int | None] = buckets[::-1] or [None]
-        recordings = {
-            size: self._record(partial(_run_into, step, inputs(size), _beginnings(results, size))) for size in sizes
-        }
-        return _Program(name, lengths, arguments, results, buckets, recordings)
+        recorder = self._record
+
+        def record(size: int | None) -> Callable[[], None]:
+            return recorder(partial(_run_into, step, inputs(size), _beginnings(results, size)))
+
+        return _Program(name, lengths, arguments, results, buckets, record)
 
     def _lengths(self, name: Hashable, count: int, rows: int, tables: Sequence[Tensor | None]) -> list[int]:
         """A stage's first frame with hits has few rows and may have few hits, but its frames without hits have shown
@@ -135,7 +153,7 @@ class GraphReplay(Replay):
         others = [program.lengths for program in self._programs.values() if program.name == name]
 
         def length(place: int, needed: int, least: int) -> int:
-            known = max([least, *(lengths[place] for lengths in others)])
+            known, needed = max([least, *(lengths[place] for lengths in others)]), round(needed * self.growth)
             return known if needed * _LEAST_HEADROOM <= known else round_up(_HEADROOM * needed)
 
         capacity = length(0, count, _LEAST_ROWS) if rows else _LEAST_ROWS

@@ -141,9 +141,8 @@ class Scan:
         (fx, fy, cx, cy), (height, width) = sensor.intrinsics, sensor.depth.shape
         right, down, forward = self.placement.rotation.T[:, :, None] / self.voxel_size
         rays = np.hstack([forward + down * (np.arange(height) - cy) / fy, right * (np.arange(width) - cx) / fx])
-        return voxelise_depth(
-            self.depth, self.floats(rays), self.floats(self.placement.offset), self.levels, self.backend
-        )
+        offset, usual = self.floats(self.placement.offset), self.preprocessing.usual_tokens(0)
+        return voxelise_depth(self.depth, self.floats(rays), offset, self.levels, usual, self.backend)
 
     @cached_property
     def _pixels(self) -> tuple[Tensor, ...]:

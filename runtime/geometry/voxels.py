@@ -12,6 +12,9 @@ from spacecache.engines.indexing import run_starts, stable_sort
 from spacecache.engines.kernels import TorchKernels
 from spacecache.runtime.geometry.pyramid import Pyramid
 
+# Beyond this, a frame's coarse levels no longer shrink with its voxels, so their buffers would be far too large.
+_MOST_GROWTH = 8
+
 
 @dataclass(frozen=True)
 class Voxels:
@@ -22,10 +25,15 @@ class Voxels:
     sizes: Tensor  # (voxels,) int64 points
 
 
-def voxelise_depth(depth: Tensor, rays: Tensor, offset: Tensor, levels: int, backend: Backend) -> Voxels | None:
-    """An (H, W) depth image whose pixel (v, u) lies at `offset + depth * (rays[:, v] + rays[:, H + u])` voxels."""
+def voxelise_depth(
+    depth: Tensor, rays: Tensor, offset: Tensor, levels: int, usual: int, backend: Backend
+) -> Voxels | None:
+    """An (H, W) depth image whose pixel (v, u) lies at `offset + depth * (rays[:, v] + rays[:, H + u])` voxels.
+
+    A stream that starts close to a wall is expected to reach the `usual` number of voxels later.
+    """
     options = [depth, rays, offset, levels, backend.kernels]
-    return _collect(backend.replay(_sort_pixels, [], options=options), levels, backend)
+    return _collect(backend.replay(_sort_pixels, [], options=options), levels, backend, min(usual, depth.numel() // 2))
 
 
 def voxelise_points(points: Tensor, valid: Tensor, levels: int, backend: Backend) -> Voxels | None:
@@ -33,11 +41,12 @@ def voxelise_points(points: Tensor, valid: Tensor, levels: int, backend: Backend
     return _collect(_sort_cells(*backend.kernels.point_cells(points, valid, levels)), levels, backend)
 
 
-def _collect(grouped: tuple[Tensor, ...], levels: int, backend: Backend) -> Voxels | None:
+def _collect(grouped: tuple[Tensor, ...], levels: int, backend: Backend, usual: int = 0) -> Voxels | None:
     cells, corner, codes, order, holder, of_point = grouped
     count = int(holder[-1]) + 1
     if not count:
         return None
+    backend.replay.growth = min(max(usual / count, 1), _MOST_GROWTH)
     bounds = functional.pad(run_starts(holder, 0, count), (0, 1), value=len(holder))
     # The middle of a voxel's pixels is likelier than the first to lie on its main surface.
     middle = (bounds[:-1] + bounds[1:]) >> 1

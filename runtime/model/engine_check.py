@@ -86,7 +86,7 @@ def _run_without_engine(run: AttentionRun, call: Call, backend: Backend) -> obje
     live = torch.ones(misses + hits, dtype=torch.bool, device=x.device)
     rows = [x, None if rope is None else rope[:misses], live[:misses]]
     tables = [context, None if rope is None else rope[misses:], live[misses:]] if hits else [None] * 3
-    return backend.replay(_padded_run, rows, tables, [run])
+    return backend.replay(_padded_run, rows, tables, [run], costly=True)
 
 
 def _padded_run(*arguments: Any) -> tuple[Tensor, ...]:

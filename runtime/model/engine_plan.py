@@ -90,11 +90,7 @@ def remove_model(store: Store, recipe_path: Path) -> None:
 
 
 def default_profile(inputs: Preprocessing, level: int) -> TokenProfile:
-    """Around a 640x480 camera in a room, or a spinning LiDAR of 32 to 64 beams."""
-    if inputs.centred:  # a surface has nearly four times fewer cells at each level
-        typical = ceil(19_000 * (0.02 / inputs.voxel_size) ** 2 / 3.6**level)
-    else:
-        typical = ceil(45_000 / 1.9**level)
+    typical = inputs.usual_tokens(level)
     return TokenProfile(ceil(typical / 5), typical, 4 * typical, ceil(typical / 2))
 
 

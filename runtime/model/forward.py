@@ -85,7 +85,7 @@ class Forward:
         # A recording serves whole and partial frames alike, so that neither waits for a new one.
         listed = None if finer is None or (finer.is_whole and not replay.pads) else finer.with_outputs
         options = [patches, replay.pads, stage, selection.save]
-        neighbours, *entry = replay(_encode, [sources, *rows], [table, listed, *tables], options)
+        neighbours, *entry = replay(_encode, [sources, *rows], [table, listed, *tables], options, costly=True)
         self.flops.add_encoder(level.number, sources, None if rows[1] is None else neighbours, selection.visible_count)
         return tuple(entry)
 
@@ -100,7 +100,7 @@ class Forward:
         stage = self.network.decoder[number] if number < len(self.network.decoder) else None
         replay, rows, tables, patches = self._view(stage.blocks if isinstance(stage, DecoderStage) else None, selection)
         options = [patches, replay.pads, stage, self.network.up[number]]
-        neighbours, out = replay(_decode, [encoded, parent, *rows], [coarse, *tables], options)
+        neighbours, out = replay(_decode, [encoded, parent, *rows], [coarse, *tables], options, costly=True)
         self.flops.add_decoder(number, len(selection.computed), None if rows[1] is None else neighbours)
         return out
 

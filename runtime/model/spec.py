@@ -1,6 +1,7 @@
 """What a model is, apart from its weights."""
 
 from dataclasses import dataclass
+from math import ceil
 from typing import Literal
 
 Feature = Literal["coord", "color", "normal", "strength"]
@@ -70,6 +71,12 @@ class Preprocessing:
     @property
     def voxel_size(self) -> float:
         return self.grid_size / self.scale
+
+    def usual_tokens(self, level: int) -> int:
+        """Of a 640x480 camera in a room, or a spinning LiDAR of 32 to 64 beams."""
+        if self.centred:  # a surface has nearly four times fewer cells at each level
+            return ceil(19_000 * (0.02 / self.voxel_size) ** 2 / 3.6**level)
+        return ceil(45_000 / 1.9**level)
 
 
 @dataclass(frozen=True)

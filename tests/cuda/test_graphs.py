@@ -5,9 +5,12 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
+from made_up import from_above, random_model
 from oracles import oracle_case, oracle_error, oracle_model
 from padded_replay import NotCapturableError, Recording, padded_backend
 
+from spacecache import Segmenter
+from spacecache.engines.backend import Backend
 from spacecache.engines.cuda.graphs import GraphReplay, ladder, round_up
 from spacecache.engines.indexing import take
 
@@ -49,14 +52,36 @@ def double(x, *_):
     return (2 * x,)
 
 
-def test_nothing_is_recorded_after_the_first_call():
+@pytest.mark.parametrize(("costly", "most"), [(True, 24), (False, 4)])
+def test_nothing_is_recorded_after_the_first_call(costly, most):
     recorder = Counting()
     replay = GraphReplay(recorder)
-    replay(double, [torch.ones(5000)], [torch.ones(500)])
+    replay(double, [torch.ones(5000)], [torch.ones(500)], costly=costly)
     first = recorder.recordings
     for count in (1, 77, 4000, 10_000):
         assert replay(double, [torch.ones(count)], [torch.ones(count // 10)])[0].sum() == 2 * count
-    assert recorder.recordings == first <= 24
+    assert recorder.recordings == first <= most
+
+
+def test_a_step_that_outgrows_its_buffers_records_one_bucket_at_a_time():
+    recorder = Counting()
+    replay = GraphReplay(recorder)
+    replay(double, [torch.ones(100)], costly=True)
+    for count, added in [(5000, 0), (5000, 1), (5001, 0), (70, 1), (9000, 1)]:
+        before = recorder.recordings
+        assert replay(double, [torch.ones(count)], costly=True)[0].sum() == 2 * count
+        assert recorder.recordings - before == added
+
+
+def test_a_stream_that_starts_close_to_a_surface_records_nothing_as_it_backs_away(monkeypatch):
+    recorder, counts, voxels = Counting(), [], []
+    backend = Backend("padded", replay=GraphReplay(recorder))
+    monkeypatch.setattr("spacecache.runtime.model.deploy.choose_backend", lambda *_: backend)
+    segmenter = Segmenter(random_model(), "off")
+    for height in (0.9, 0.5, 0):
+        voxels.append(segmenter(from_above(0, box=(0, 0), size=9, height=height)).stages[0].tokens)
+        counts.append(recorder.recordings)
+    assert voxels[2] > 5 * voxels[0] and counts[0] == counts[2]
 
 
 def test_a_new_kind_of_call_starts_with_the_rows_already_seen():
@@ -102,7 +127,7 @@ def test_inference_mode_may_come_and_go():
 
 @pytest.mark.parametrize("count", [1, 1024, 1025, 38_400, 4_000_000])
 def test_ladders_are_fine_and_short(count):
-    buckets = ladder(round_up(count))
+    buckets = ladder(round_up(count), fine=True)
     assert count <= buckets[-1] == round_up(count) and len(buckets) <= 30
     assert all(high <= max(low + 32, 1.25 * low) for low, high in pairwise(buckets[-16:]))
     assert all(low < high <= 2 * low for low, high in pairwise(buckets))
