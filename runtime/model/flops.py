@@ -39,7 +39,7 @@ class FlopCounter:
 
     def add_blocks(self, stage: StageSpec, tokens: int, neighbours: Tensor | None, visible: int) -> None:
         width, per_token = stage.width, 0
-        if neighbours is not None:
+        if neighbours is not None and neighbours.shape[1]:
             self._add_taps(neighbours, stage.blocks * width * width)
             per_token += width * width
         if stage.attention:

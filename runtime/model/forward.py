@@ -3,13 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from spacecache.engines.backend import Backend
-from spacecache.engines.indexing import rows_of
 from spacecache.engines.replay import Replay
 from spacecache.runtime.geometry.curves import curve_codes
 from spacecache.runtime.geometry.patches import Patches, cut_patches
@@ -17,7 +16,8 @@ from spacecache.runtime.geometry.pyramid import Pyramid
 from spacecache.runtime.model.attention import AttentionRun
 from spacecache.runtime.model.flops import FlopCounter
 from spacecache.runtime.model.layers import Convolution
-from spacecache.runtime.model.network import Blocks, DecoderStage, Geometry, Network
+from spacecache.runtime.model.network import Blocks, DecoderStage, Network
+from spacecache.runtime.model.stage_steps import decoder_step, encoder_step
 from spacecache.runtime.model.work import Selection, Work
 
 
@@ -30,11 +30,11 @@ class Output:
 
 
 class _View(NamedTuple):
-    """How a stage runs, and the arguments of `_geometry` that it takes."""
+    """How a stage runs, and what its blocks need to know."""
 
     replay: Replay
-    rows: list[Tensor | None]
-    tables: list[Tensor | None]
+    around: Tensor | None  # the computed tokens' neighbours, as tokens
+    position: Tensor  # of all the level's tokens
     patches: tuple[Patches, ...] | None
 
 
@@ -81,12 +81,14 @@ class Forward:
         if not len(selection.computed):
             return tuple(table.new_zeros(0, width) for width in stage.entry_widths)
         sources = self.sources(selection)
-        replay, rows, tables, patches = self._view(stage.blocks, selection, None if level.number else sources)
+        replay, around, position, patches = self._view(stage.blocks, selection, None if level.number else sources)
+        hits = None if selection.hits is None or selection.context is None else selection.hits.tokens
         # A recording serves whole and partial frames alike, so that neither waits for a new one.
         listed = None if finer is None or (finer.is_whole and not replay.pads) else finer.with_outputs
+        rows, tables = [sources, selection.computed, around], [table, listed, position, hits, selection.context]
         options = [patches, replay.pads, stage, selection.save]
-        neighbours, *entry = replay(_encode, [sources, *rows], [table, listed, *tables], options, costly=True)
-        self.flops.add_encoder(level.number, sources, None if rows[1] is None else neighbours, selection.visible_count)
+        neighbours, *entry = replay(encoder_step, rows, tables, options, costly=True)
+        self.flops.add_encoder(level.number, sources, neighbours, selection.visible_count)
         return tuple(entry)
 
     def decode(self, encoded: Tensor, coarse: Tensor | None, work: Work, number: int) -> Tensor:
@@ -98,10 +100,12 @@ class Forward:
         if parent is not None and not work.decoder[number + 1].is_whole:
             parent = torch.searchsorted(work.decoder[number + 1].computed, parent)
         stage = self.network.decoder[number] if number < len(self.network.decoder) else None
-        replay, rows, tables, patches = self._view(stage.blocks if isinstance(stage, DecoderStage) else None, selection)
+        blocks = stage.blocks if isinstance(stage, DecoderStage) else None
+        replay, around, position, patches = self._view(blocks, selection)
+        rows = [encoded, parent, selection.computed, around]
         options = [patches, replay.pads, stage, self.network.up[number]]
-        neighbours, out = replay(_decode, [encoded, parent, *rows], [coarse, *tables], options, costly=True)
-        self.flops.add_decoder(number, len(selection.computed), None if rows[1] is None else neighbours)
+        neighbours, out = replay(decoder_step, rows, [coarse, position], options, costly=True)
+        self.flops.add_decoder(number, len(selection.computed), neighbours)
         return out
 
     def sources(self, selection: Selection) -> Tensor:
@@ -157,8 +161,7 @@ class Forward:
             # Engines take exact token counts.
             if patches or not all(isinstance(unit, Convolution | AttentionRun) for unit in blocks.units):
                 replay = Replay()
-        cached = None if selection.hits is None or selection.context is None else selection.hits.tokens
-        return _View(replay, [selection.computed, around], [position, cached, selection.context], patches)
+        return _View(replay, around, position, patches)
 
     def _around(self, selection: Selection, stem: Tensor | None) -> Tensor:
         size = self.network.spec.stem_size
@@ -169,44 +172,3 @@ class Forward:
         if selection.level.number or selection.is_whole:
             return selection.of_computed(selection.level.around)
         return selection.level.neighbours(selection.computed, 3)
-
-
-def _geometry(
-    blocks: Blocks,
-    computed: Tensor,
-    around: Tensor | None,
-    position: Tensor,
-    hits: Tensor | None,
-    context: Tensor | None,
-    patches: tuple[Patches, ...] | None,
-    is_padded: bool,
-) -> Geometry:
-    """From a level's tokens to the rows of its stage. `position` has a row for every token of the level."""
-    tokens = computed if hits is None else torch.cat([computed, hits])
-    if around is not None and (is_padded or len(computed) < len(position)):
-        around = rows_of(around, tokens, len(position))
-    if not blocks.spec.attention:
-        return Geometry(around, None, None, context, None)
-    turned = None if blocks.spec.rope_base is None else position.index_select(0, tokens.clamp(min=0))
-    return Geometry(around, turned, tokens >= 0 if is_padded else None, context, patches)
-
-
-def _encode(*arguments: Any) -> tuple[Tensor, ...]:
-    """The neighbour map that the stage used, without columns if it has none, and its entry."""
-    sources, computed, around, table, listed, position, hits, context, patches, is_padded, stage, save = arguments
-    if listed is not None:
-        sources = rows_of(sources, listed, 8 * len(position))
-    geometry = _geometry(stage.blocks, computed, around, position, hits, context, patches, is_padded)
-    return sources[:, :0] if geometry.neighbours is None else geometry.neighbours, *stage(
-        table, sources, geometry, save
-    )
-
-
-def _decode(*arguments: Any) -> tuple[Tensor, ...]:
-    x, parent, computed, around, coarse, position, _, _, patches, is_padded, stage, up = arguments
-    if coarse is not None:
-        coarse = coarse.index_select(0, parent.clamp(min=0))
-    if stage is None:
-        return x[:, :0], up(x, coarse)
-    geometry = _geometry(stage.blocks, computed, around, position, None, None, patches, is_padded)
-    return x[:, :0] if geometry.neighbours is None else geometry.neighbours, up(stage(x, coarse, geometry))
