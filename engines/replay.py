@@ -32,6 +32,8 @@ class Replay:
     pads = False
     # How many times longer than now the tensors of later calls may well be, so that buffers are made with room.
     growth = 1.0
+    # How many calls so far were slowed by recording.
+    delays = 0
 
     def __call__(
         self,

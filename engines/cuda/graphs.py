@@ -97,8 +97,10 @@ class GraphReplay(Replay):
         program = self._programs.get(key)
         if program and all(x is None or x.shape[0] <= most for x, most in zip(varying, program.lengths, strict=True)):
             self._load(program.arguments, varying, options)
+            self.delays += _bucket(program.buckets, count) not in program.recordings
             program.replay(count)
         else:
+            self.delays += 1
             is_first, program = program is None, self._run_directly(name, step, count, rows, tables, options, costly)
             if is_first:
                 # Largest first, so that the others fit into the memory it leaves in the pool.
@@ -121,7 +123,7 @@ class GraphReplay(Replay):
         costly: bool,
     ) -> _Program:
         """The direct run also does what a recording cannot: it uploads constant tables and packs weights."""
-        given, lengths = [*rows, *tables, *options], self._lengths(name, count or 0, len(rows), tables)
+        given, lengths = [*rows, *tables, *options], self._lengths(name, count or 0, len(rows), tables, costly)
         arguments = [
             self._buffer((name, "argument", place), x, length) if isinstance(x, Tensor) else None
             for place, (x, length) in enumerate(zip_longest(given, lengths))
@@ -146,7 +148,9 @@ class GraphReplay(Replay):
 
         return _Program(name, lengths, arguments, results, buckets, record)
 
-    def _lengths(self, name: Hashable, count: int, rows: int, tables: Sequence[Tensor | None]) -> list[int]:
+    def _lengths(
+        self, name: Hashable, count: int, rows: int, tables: Sequence[Tensor | None], costly: bool
+    ) -> list[int]:
         """A stage's first frame with hits has few rows and may have few hits, but its frames without hits have shown
         how many of both may come. So every kind of call to a step starts from the lengths of the others.
         """
@@ -157,9 +161,10 @@ class GraphReplay(Replay):
             return known if needed * _LEAST_HEADROOM <= known else round_up(_HEADROOM * needed)
 
         capacity = length(0, count, _LEAST_ROWS) if rows else _LEAST_ROWS
+        # Only a stage's tables follow its rows. Another step may pair every row of a short table with every other.
+        least = (capacity if costly else _LEAST_ROWS) // _HEADROOM
         return [capacity] * rows + [
-            length(place, 0 if table is None else len(table), capacity // _HEADROOM)
-            for place, table in enumerate(tables, rows)
+            length(place, 0 if table is None else len(table), least) for place, table in enumerate(tables, rows)
         ]
 
     def _buffer(self, role: Hashable, like: Tensor, length: int | None) -> _Buffer:

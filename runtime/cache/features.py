@@ -83,7 +83,8 @@ class FeatureCache:
         all_keys, entries = [], []
         for stage, own in keys.items():
             widths, given = self.widths[stage], parts[stage]
-            entry = torch.cat([*(given[:2] if widths[0] else ()), *(given[2:] if widths[2] else ())], 1)
+            kept = [*(given[:2] if widths[0] else ()), *(given[2:] if widths[2] else ())]
+            entry = torch.cat(kept or [given[0][:, :0]], 1)  # a stage without blocks has no context to keep
             if shared_keys:
                 own, entry = _average_by_key(own, entry)
             all_keys.append(own)

@@ -25,6 +25,7 @@ COLOR_CHANGE = 0.6
 CHANGED_VOXELS, RECOLORED_VOXELS = 24, 8
 # After a pause, a refresh spends the credit of at most this many frames.
 MOST_FRAMES_SAVED = 10
+_LEAST_KEPT = 0.25
 
 
 class Survey(NamedTuple):
@@ -55,12 +56,12 @@ class RegionScheduler:
         self.policy, self.backend = policy, backend
         # The stages below the regions that only convolve.
         self._local = [number for number, stage in enumerate(network.encoder[:-2]) if not stage.attention]
-        # The share of a frame that the latency budget has room for.
-        self.allowance = math.inf
         self.clear()
 
     def clear(self) -> None:
         self._last_refresh, self._frames_waited = -math.inf, 0
+        # The share of a frame that the latency budget has room for.
+        self.allowance, self._delays = math.inf, self.backend.replay.delays
 
     def survey(self, belief: Belief) -> Survey:
         places, regions = belief.places, belief.places.scan.pyramid[-2]
@@ -107,9 +108,11 @@ class RegionScheduler:
 
     def report(self, share: float, milliseconds: float) -> None:
         """Learns from a frame that computed `share` of its voxels how much the budget has room for."""
-        if self.policy.budget_ms is None or not share:
+        delays, self._delays = self._delays, self.backend.replay.delays
+        if self.policy.budget_ms is None or not share or delays != self._delays:
             return
-        fits = share * 0.9 * self.policy.budget_ms / milliseconds
+        # One stall must not starve the frames after it.
+        fits = share * max(0.9 * self.policy.budget_ms / milliseconds, _LEAST_KEPT)
         self.allowance = fits if fits < share else min(max(self.allowance, fits), 2.0)
 
     def _is_due(self, time: float, interval: float) -> bool:

@@ -63,6 +63,8 @@ class ReuseSettings:
 
     def resolve(self, model: ModelSpec) -> "Policy":
         count, indoors = len(model.network.encoder), model.preprocessing.centred
+        if count < 2:
+            raise InputError(f"{model.name} has one stage, and a segmenter needs at least two")
         mode = _automatic_mode(model) if self.mode == "auto" else self.mode
         given = {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) is not None}
         defaults = _defaults(mode, count, indoors)

@@ -1,13 +1,17 @@
+from dataclasses import replace
 from itertools import count
 
 import numpy as np
 import pytest
 import torch
 from made_up import color_model, from_above
+from padded_replay import padded_backend
 
 from spacecache import ReuseSettings, Segmenter, load_model
 from spacecache.runtime.cache.urgency import most_urgent
 from spacecache.runtime.measure.accuracy import Scorer
+from spacecache.runtime.model.model import Model
+from spacecache.runtime.model.network import Network
 from spacecache.runtime.streams.rooms import room_stream
 
 MODEL = color_model()
@@ -79,6 +83,28 @@ def test_a_budget_defers_work_marks_it_and_catches_up(monkeypatch):
     assert max(shares) < 0.35 and max(shares[2:]) < 0.25
     assert results[0].provisional[results[0].reused].all() and not results[-1].provisional.any()
     assert all(settled_but_wrong(from_above(0, box=(0, 0)), result) == 0 for result in results)
+
+
+def test_a_budget_forgets_with_a_reset_and_learns_nothing_from_a_recording(monkeypatch):
+    run = segmenter(budget_ms=0.1)
+    run(from_above(0)), run(from_above(1, x=0.5))
+    assert run.cache.regions.allowance < 0.25
+    run.reset()
+    assert not run(from_above(0)).reused.any() and run.cache.regions.allowance == 0.25
+
+    monkeypatch.setattr("spacecache.runtime.model.deploy.choose_backend", lambda *_: padded_backend())
+    run = segmenter(budget_ms=0.1)
+    run(from_above(0))
+    assert run.cache.regions.allowance == np.inf
+
+
+def test_a_stage_without_blocks_is_cached_as_nothing():
+    spec = MODEL.spec.network
+    spec = replace(spec, encoder=(spec.encoder[0], replace(spec.encoder[1], blocks=0), *spec.encoder[2:]))
+    run = Segmenter(Model(replace(MODEL.spec, network=spec), Network(spec).requires_grad_(False)), device="cpu")
+    run(from_above(0))
+    result = run(from_above(0.3, x=0.3))
+    assert 0.5 < result.reused.mean() < 1 and (result.labels < 4).all()
 
 
 def test_reuse_keeps_the_demo_models_accuracy_at_less_cost():

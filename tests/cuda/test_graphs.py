@@ -94,6 +94,12 @@ def test_a_new_kind_of_call_starts_with_the_rows_already_seen():
     assert recorder.recordings == warm
 
 
+def test_a_short_table_is_not_padded_to_the_rows():
+    lengths = []
+    padded_backend().replay(lambda x, table: lengths.append(len(table)) or (x,), [torch.ones(40_000)], [torch.ones(90)])
+    assert lengths == [512]
+
+
 def test_kinds_of_call_that_share_buffers_leave_each_other_clean_padding():
     def total(x, table):
         return (x * 0 + x.sum() + (0 if table is None else table.sum()),)
