@@ -35,22 +35,26 @@ class Overlap:
                 fit = partial(_fit_to_cloud, tree)
             self._pairs.append((points, first.pose, second.pose, fit))
 
-    def __call__(self, fix: Fix = lambda pose: pose, roughly: bool = False) -> float:
-        """With `fix` applied to the poses. Too few points are no evidence against them."""
+    def __call__(self, fix: Fix = lambda pose: pose, roughly: bool = False, in_view: bool = False) -> float:
+        """With `fix` applied to the poses. Too few points are no evidence against them.
+
+        With `in_view`, only the points count that the second frame could have seen.
+        """
         shares = []
         for points, first, second, fit in self._pairs:
             motion = np.linalg.solve(fix(second), fix(first))
             fits = fit(points @ motion[:3, :3].T + motion[:3, 3], roughly)
+            fits = fits[~np.isnan(fits)] if in_view else np.nan_to_num(fits)
             if len(fits) >= _FEWEST_POINTS:
                 shares.append(fits.mean())
         return float(np.mean(shares or [1]))
 
 
 def _fit_to_image(image: DepthImage, points: Floats, roughly: bool) -> Floats:
-    """0 to 1 for each point, except those that fall on a hole. Being relative, it does not depend on depth's unit."""
+    """0 to 1 for each point, or NaN out of view, except those that fall on a hole. Depth's unit does not matter."""
     rows, columns, seen = pixels(points, image.intrinsics, image.depth.shape)
-    readings = np.where(seen, image.depth[rows, columns], np.inf)
-    errors = points[readings > 0, 2] / readings[readings > 0] - 1
+    readings = np.where(seen, image.depth[rows, columns], np.nan)
+    errors = points[readings != 0, 2] / readings[readings != 0] - 1
     return (1 - (errors / (_WIDE_DEPTH_TOLERANCE if roughly else _DEPTH_TOLERANCE)) ** 2).clip(0)
 
 

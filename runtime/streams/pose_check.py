@@ -24,6 +24,7 @@ STILL_OVERLAP = 0.6
 # Where frames overlap by x as given, a correction must reach the first plus x times the second. Jittery poses
 # fit badly under every reading, and then one may win a little by chance.
 _LEAST_CORRECTED, _GAIN = 0.35, 0.67
+_AGREEING = 0.9
 _TOP_SPEED = 60.0  # metres per second
 
 logger = logging.getLogger(__name__)
@@ -90,7 +91,8 @@ def find_fault(pairs: Sequence[Pair]) -> Fault | None:
             f"{cause}: nearby frames overlap by {given:.0%} as given, and by {score:.0%} read that way", remedy
         )
     given = overlap(roughly=True)
-    if given < 0.1 or still > given + 0.3:
+    # A corridor looks the same from further on, so there the poses are wrong only if what stays in view disagrees.
+    if given < 0.1 or (still > given + 0.3 and overlap(roughly=True, in_view=True) < _AGREEING):
         return Fault(
             f"nearby frames overlap by only {given:.0%}: unless the sensor moves that fast, the poses are wrong"
         )

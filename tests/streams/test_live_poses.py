@@ -57,6 +57,14 @@ def test_good_poses_get_none(warnings, sensor):
     assert not warnings(sensor(VIEWS))
 
 
+def test_a_corridor_that_always_looks_the_same_gets_none(warnings):
+    v, u = (np.mgrid[:120, :160] - np.array([59.5, 79.5])[:, None, None]) / 145
+    depth = np.minimum(1 / np.abs(u), 1.2 / np.abs(v))
+    poses = (np.array([[0, 0, 1, n / 3], [-1, 0, 0, 0], [0, -1, 0, 1.2]]) for n in range(12))
+    lens = 145, 145, 79.5, 59.5
+    assert not warnings(Frame.from_rgbd(depth * (depth < 4), None, lens, pose, n / 3) for n, pose in enumerate(poses))
+
+
 def test_depth_in_another_unit(warnings):
     (message,) = warnings(camera(VIEWS, depth_scale=200))
     assert "5 times as many units" in message
