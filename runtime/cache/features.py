@@ -83,6 +83,9 @@ class FeatureCache:
         all_keys, entries = [], []
         for stage, own in keys.items():
             widths, given = self.widths[stage], parts[stage]
+            # A GPU copies the discards sooner than it could report their number.
+            if own.is_cpu and 2 * len(wanted := (own > 0).nonzero()[:, 0]) < len(own):
+                own, given = own[wanted], [part.index_select(0, wanted) for part in given]
             kept = [*(given[:2] if widths[0] else ()), *(given[2:] if widths[2] else ())]
             entry = torch.cat(kept or [given[0][:, :0]], 1)  # a stage without blocks has no context to keep
             if shared_keys:

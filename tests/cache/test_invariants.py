@@ -96,9 +96,12 @@ def test_no_feature_outlives_its_lifetime(mode, step):
             assert not is_overdue or result.provisional.all()
 
 
-def test_doubtful_regions_are_not_kept():
-    run = Segmenter(MODEL, ReuseSettings("context", confidence=1), "cpu")
-    assert all(is_full(run(frame)) for frame in MOVING[:2])
+@pytest.mark.parametrize("sensor", ["depth", "lidar"])
+def test_doubtful_regions_are_not_kept(sensor):
+    model = MODEL if sensor == "depth" else random_model(preprocessing=OUTDOOR)
+    run = Segmenter(model, ReuseSettings("context", confidence=1), "cpu")
+    frames = MOVING[:2] if sensor == "depth" else [lidar_frame(0), lidar_frame(0.1)]
+    assert all(is_full(run(frame)) for frame in frames)
 
 
 @pytest.mark.parametrize("mode", MODES)
