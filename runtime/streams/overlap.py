@@ -55,7 +55,8 @@ def _fit_to_image(image: DepthImage, points: Floats, roughly: bool) -> Floats:
     rows, columns, seen = pixels(points, image.intrinsics, image.depth.shape)
     readings = np.where(seen, image.depth[rows, columns], np.nan)
     errors = points[readings != 0, 2] / readings[readings != 0] - 1
-    return (1 - (errors / (_WIDE_DEPTH_TOLERANCE if roughly else _DEPTH_TOLERANCE)) ** 2).clip(0)
+    fits: Floats = (1 - (errors / (_WIDE_DEPTH_TOLERANCE if roughly else _DEPTH_TOLERANCE)) ** 2).clip(0)
+    return fits
 
 
 def _fit_to_cloud(tree: KDTree, points: Floats, roughly: bool) -> Floats:
