@@ -11,9 +11,9 @@ import onnxruntime
 import torch
 
 from spacecache.engines.backend import Backend
+from spacecache.engines.cells import morton
 from spacecache.engines.tensorrt import library
 from spacecache.engines.tensorrt.export import export_onnx
-from spacecache.runtime.geometry.curves import morton
 from spacecache.runtime.geometry.pyramid import Pyramid
 from spacecache.runtime.model import engine_build
 from spacecache.runtime.model.engine_run import EngineRun

@@ -58,11 +58,6 @@ class _Program:
     record: Callable[[int | None], Callable[[], None]]
     recordings: dict[int | None, Callable[[], None]] = field(default_factory=dict)
 
-    def replay(self, count: int | None) -> None:
-        if (bucket := _bucket(self.buckets, count)) not in self.recordings:
-            self.recordings[bucket] = self.record(bucket)
-        self.recordings[bucket]()
-
 
 class GraphReplay(Replay):
     """A step's first call runs directly and records every bucket, so that no later count waits for a recording.
@@ -97,8 +92,10 @@ class GraphReplay(Replay):
         program = self._programs.get(key)
         if program and all(x is None or x.shape[0] <= most for x, most in zip(varying, program.lengths, strict=True)):
             self._load(program.arguments, varying, options)
-            self.delays += _bucket(program.buckets, count) not in program.recordings
-            program.replay(count)
+            if (bucket := _bucket(program.buckets, count)) not in program.recordings:
+                self.delays += 1
+                program.recordings[bucket] = program.record(bucket)
+            program.recordings[bucket]()
         else:
             self.delays += 1
             is_first, program = program is None, self._run_directly(name, step, count, rows, tables, options, costly)

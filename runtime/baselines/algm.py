@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from spacecache.engines.cells import GRID_BITS
 from spacecache.runtime.baselines.matching import Merge, best_matches
 from spacecache.runtime.baselines.merging import MergingForward, Site
-from spacecache.runtime.geometry.curves import GRID_BITS
 
 # A window's side in voxels. Windows straddle the pooling cells, which would otherwise absorb the merges.
 WINDOW, WINDOW_OFFSET = 4, 2

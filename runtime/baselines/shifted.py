@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from spacecache.runtime.geometry.curves import morton
+from spacecache.engines.cells import morton
 from spacecache.runtime.geometry.pyramid import Pyramid
 from spacecache.runtime.geometry.scan import Scan
 from spacecache.runtime.model.forward import Forward, Output

@@ -58,7 +58,7 @@ class Places:
     def token_keys(self, level: int) -> Tensor:
         """The region of each of the network's tokens. Where it sees the sensor's frame, tokens can share one."""
         if self.scan.in_world:
-            return self.keys[self.world[level].start : self.world[level].end]
+            return self.world[level].of_cells(self.keys)
         return coarsen(pack(self._token_centres[level].long() + self._corner), level)
 
     def at_voxels(self, values: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ COLOR_CHANGE = 0.6
 CHANGED_VOXELS, RECOLORED_VOXELS = 24, 8
 # After a pause, a refresh spends the credit of at most this many frames.
 MOST_FRAMES_SAVED = 10
+# One slow frame leaves the budget at least this much of its share, so that a stall does not starve those after it.
 _LEAST_KEPT = 0.25
 
 
@@ -66,7 +67,7 @@ class RegionScheduler:
     def survey(self, belief: Belief) -> Survey:
         places, regions = belief.places, belief.places.scan.pyramid[-2]
         cell, cells = places.cell_of_voxel(COVERAGE_LEVEL), places.world[COVERAGE_LEVEL]
-        tables = [cell, regions.of_voxel, *belief.reading[1:], belief.age[cells.start : cells.end], regions.tokens]
+        tables = [cell, regions.of_voxel, *belief.reading[1:], cells.of_cells(belief.age), regions.tokens]
         found = self.backend.replay(self._survey, [], tables)
         return Survey(*(x[: len(cell)] for x in found[:2]), *(x[: len(regions)] for x in found[2:]))
 
@@ -90,7 +91,7 @@ class RegionScheduler:
         scores, evidence, _ = belief.reading
         voxels = [scores, evidence[:, COVERAGE_LEVEL], scan.margin, scan.voxels.sizes, survey.unseen]
         voxels += [places.cell_of_voxel(COVERAGE_LEVEL), regions.of_voxel]
-        others = [belief.age[cells.start : cells.end], cells.around, survey.sizes]
+        others = [cells.of_cells(belief.age), cells.around, survey.sizes]
         gain, detached, doubt = replay(urgency.assess, [], [*voxels, *others], [self.policy.lifetime])
 
         count, number = len(regions), regions.number
@@ -111,7 +112,6 @@ class RegionScheduler:
         delays, self._delays = self._delays, self.backend.replay.delays
         if self.policy.budget_ms is None or not share or delays != self._delays:
             return
-        # One stall must not starve the frames after it.
         fits = share * max(0.9 * self.policy.budget_ms / milliseconds, _LEAST_KEPT)
         self.allowance = fits if fits < share else min(max(self.allowance, fits), 2.0)
 

@@ -12,8 +12,8 @@ from spacecache.engines.errors import InputError
 from spacecache.runtime.cache.keys import TRAVEL, Places
 from spacecache.runtime.cache.settings import Policy
 from spacecache.runtime.geometry.scan import Scan
-from spacecache.runtime.streams.frame import Cloud, DepthImage, Frame, pixels
-from spacecache.runtime.streams.source import CAMERA_RATE, LIDAR_RATE
+from spacecache.runtime.streams.frame import DepthImage, Frame, pixels
+from spacecache.runtime.streams.source import seconds_since
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ class Timeline:
                 f"up has changed from {last.up} to {frame.up}. It is the world's, not the sensor's, so it must stay "
                 "the same until reset()"
             )
-        step, speed = _seconds_since(last.timestamp, frame), _INDOOR_SPEED if scan.in_world else _OUTDOOR_SPEED
+        step, speed = seconds_since(last.timestamp, frame), _INDOOR_SPEED if scan.in_world else _OUTDOOR_SPEED
         overlap, contradicted = _compare(last, frame)
         if step < 0 or _is_too_fast(last.pose, frame.pose, step, speed) or contradicted > _CONTRADICTED:
             logger.debug("frame %s: time ran backwards or the pose jumped, so nothing is reused", frame.name)
@@ -96,12 +96,6 @@ class Timeline:
             logger.warning(
                 "frames are %.0f s apart, so little or nothing is reused: are the timestamps in seconds?", self.interval
             )
-
-
-def _seconds_since(timestamp: float | None, frame: Frame) -> float:
-    if timestamp is None or frame.timestamp is None or timestamp == frame.timestamp:
-        return 1 / (LIDAR_RATE if isinstance(frame.sensor, Cloud) else CAMERA_RATE)
-    return frame.timestamp - timestamp
 
 
 def _is_too_fast(before: NDArray[np.float64], after: NDArray[np.float64], seconds: float, speed: float) -> bool:

@@ -5,8 +5,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from spacecache.engines.cells import GRID_BITS as GRID_BITS
-from spacecache.engines.cells import morton as morton
+from spacecache.engines.cells import GRID_BITS
 
 _Z_BITS = int("001" * GRID_BITS, 2)
 

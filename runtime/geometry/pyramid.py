@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from spacecache.engines.backend import Backend
+from spacecache.engines.cells import GRID_BITS, morton
 from spacecache.engines.indexing import run_starts, segment_sum
-from spacecache.runtime.geometry.curves import GRID_BITS, morton
 
 
 class Level:
@@ -39,7 +39,7 @@ class Level:
 
     @cached_property
     def codes(self) -> Tensor:
-        return self.pyramid.cell_codes[self.start : self.end]
+        return self.of_cells(self.pyramid.cell_codes)
 
     @cached_property
     def coord(self) -> Tensor:
@@ -48,7 +48,7 @@ class Level:
 
     @cached_property
     def parent(self) -> Tensor:
-        return self.pyramid.parents[self.start : self.end]
+        return self.of_cells(self.pyramid.parents)
 
     @cached_property
     def children(self) -> Tensor:
@@ -70,13 +70,17 @@ class Level:
         if self.number + 1 == len(self.pyramid):
             (found,) = backend.replay(_search_neighbours, [self.pick(self.coord, tokens)], [self.codes], [size])
             return found.clone()
-        coarser, octants = self.pyramid[self.number + 1], self.pyramid.octants[self.start : self.end]
+        coarser, octants = self.pyramid[self.number + 1], self.of_cells(self.pyramid.octants)
         parent, octant = self.pick(self.parent, tokens), self.pick(octants, tokens)
         return backend.kernels.neighbours(coarser.around, coarser.children, parent, octant, size)
 
     def pick(self, values: Tensor, tokens: Tensor) -> Tensor:
         """The rows of `values` for some ascending tokens."""
         return values if len(tokens) == len(self) else values.index_select(0, tokens)
+
+    def of_cells(self, values: Tensor) -> Tensor:
+        """This level's part of values that are in the order of the pyramid's cells."""
+        return values[self.start : self.end]
 
     def of_first_voxel(self, values: Tensor) -> Tensor:
         return values.index_select(0, self.first_voxel) if self.number else values
@@ -111,10 +115,6 @@ class Pyramid:
 
     def __iter__(self) -> Iterator[Level]:
         return iter(self._levels)
-
-    def by_level(self, values: Tensor) -> tuple[Tensor, ...]:
-        """Splits values that are in the order of the cells."""
-        return values.split_with_sizes([len(level) for level in self._levels])
 
     @cached_property
     def coarse_levels(self) -> Tensor:

@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from spacecache.engines.backend import Backend
-from spacecache.engines.cells import REACH as REACH
 from spacecache.engines.indexing import run_starts, stable_sort
 from spacecache.engines.kernels import TorchKernels
 from spacecache.runtime.geometry.pyramid import Pyramid

@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from spacecache.engines.backend import Backend, choose_backend
+from spacecache.engines.cells import GRID_BITS, morton
 from spacecache.engines.errors import InputError
-from spacecache.runtime.geometry.curves import GRID_BITS, morton
 from spacecache.runtime.geometry.pyramid import Pyramid
 from spacecache.runtime.model.forward import Forward
 from spacecache.runtime.model.network import Network

@@ -88,7 +88,7 @@ class Belief:
         places, scan = self.places, self.places.scan
         nearby, blocks = places.world[min(NEARBY_LEVEL, len(places.world) - 1)], scan.pyramid[-1]
         tables = [places.cell_of_voxel(nearby.number), blocks.of_voxel, scan.color, nearby.around]
-        tables += [self.rows[nearby.start : nearby.end], blocks.sum_voxels(scores), blocks.coord]
+        tables += [nearby.of_cells(self.rows), blocks.sum_voxels(scores), blocks.coord]
         (borrowed,) = scan.backend.replay(_borrow, [voxels], tables)
         return scores.index_put((voxels,), scores.index_select(0, voxels) + borrowed)
 

@@ -8,7 +8,7 @@ import numpy as np
 from spacecache.runtime.streams.frame import Cloud, Frame
 from spacecache.runtime.streams.overlap import SURFACE_POINTS, Floats, Overlap
 from spacecache.runtime.streams.pose_check import PAIR_SECONDS, STILL_OVERLAP, Pair, find_fault, seconds_between
-from spacecache.runtime.streams.source import CAMERA_RATE, LIDAR_RATE
+from spacecache.runtime.streams.source import seconds_since
 
 _PAIRS = 3
 # How many frames to keep, in all, in the hope of those pairs.
@@ -75,9 +75,8 @@ class PoseWatcher:
 
     def _advance(self, frame: Frame) -> float:
         """Seconds on a clock that runs forwards, with or without timestamps."""
-        step = 0 if frame.timestamp is None or self._timestamp is None else frame.timestamp - self._timestamp
-        self._timestamp = frame.timestamp
-        self._now += step if step > 0 else 1 / (LIDAR_RATE if isinstance(frame.sensor, Cloud) else CAMERA_RATE)
+        step, self._timestamp = seconds_since(self._timestamp, frame), frame.timestamp
+        self._now += step if step > 0 else seconds_since(None, frame)
         return self._now
 
     def _collect(self, frame: Frame) -> None:

@@ -53,3 +53,10 @@ def sane_times(seconds: NDArray[np.float64]) -> bool:
 def absent_frame(problem: str) -> Frame:
     """Stands in for a frame whose measurements are not there, so that it is counted."""
     return Frame(Cloud(np.zeros((0, 3), np.float32)), None, None, np.array([0, 0, 1.0]), problem=problem)
+
+
+def seconds_since(timestamp: float | None, frame: Frame) -> float:
+    """Without two different timestamps, the usual step of the frame's kind of sensor."""
+    if timestamp is None or frame.timestamp is None or timestamp == frame.timestamp:
+        return 1 / (LIDAR_RATE if isinstance(frame.sensor, Cloud) else CAMERA_RATE)
+    return frame.timestamp - timestamp

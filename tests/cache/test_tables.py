@@ -50,4 +50,6 @@ def test_entries_are_averaged_by_region_expire_and_are_not_stored_unless_finite(
     hits = cache.gather(0, torch.arange(2), rows[0])
     assert (*(part.tolist() for part in hits.outputs), rows[0][2]) == ([[2], [5]], [[-2], [-5]], 0)
     assert cache.gather(2, torch.arange(2), rows[2]).context.tolist() == [[4], [6]] and (ages[2] == 0.5).all()
+    cache.due[cache.table.find(torch.tensor([9]))] = 1
+    assert (cache.lookup({0: torch.tensor([7, 9])}, at(1))[0][0] > 0).tolist() == [True, False]
     assert not any(found.any() for found in cache.lookup(wanted, at(2))[0].values())

@@ -5,13 +5,14 @@ import pytest
 import torch
 
 from spacecache.engines.backend import Backend
+from spacecache.engines.cells import REACH, morton
 from spacecache.engines.cpu import CpuKernels
 from spacecache.engines.indexing import positions, run_starts, stable_sort
 from spacecache.engines.kernels import TorchKernels
-from spacecache.runtime.geometry.curves import hilbert, morton, swap_xy
+from spacecache.runtime.geometry.curves import hilbert, swap_xy
 from spacecache.runtime.geometry.lattice import upright
 from spacecache.runtime.geometry.patches import cut_patches
-from spacecache.runtime.geometry.voxels import REACH, voxelise_points
+from spacecache.runtime.geometry.voxels import voxelise_points
 
 
 def random_voxels(seed, count, spread=14):
